@@ -1,0 +1,1 @@
+"""Training plumbing shared by the scripts. It knows nothing about vision."""

@@ -1,0 +1,1 @@
+"""Depth from posed video, after AFNet."""

@@ -1,0 +1,1 @@
+"""What two or more tasks need: backbones, geometry and file reading."""
