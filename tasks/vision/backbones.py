@@ -16,7 +16,14 @@ HUB_WEIGHTS = {
     "resnet50": "timm/resnet50.a1_in1k",
     "resnet101": "timm/resnet101.a1_in1k",
 }
-_BLOCKS = {"resnet18": (2, 2, 2, 2), "resnet34": (3, 4, 6, 3), "resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3)}
+# `tiny` has a quarter of the width and no pretrained weights. It is for demos and tests.
+_BLOCKS = {
+    "tiny": (1, 1, 1, 1),
+    "resnet18": (2, 2, 2, 2),
+    "resnet34": (3, 4, 6, 3),
+    "resnet50": (3, 4, 6, 3),
+    "resnet101": (3, 4, 23, 3),
+}
 
 
 def imagenet_normalise(images: Tensor) -> Tensor:
@@ -109,10 +116,11 @@ class ResNet(nn.Module):
             raise UserError(f"No backbone {name!r} with {stages} stages: use one of {', '.join(_BLOCKS)} with 1 to 4.")
         bottleneck = name in ("resnet50", "resnet101")
         self.name = name
-        self.conv1, self.bn1 = _conv(in_channels, 64, 7, 2), FrozenNorm(64)
-        self.channels = [64]
+        base = 16 if name == "tiny" else 64
+        self.conv1, self.bn1 = _conv(in_channels, base, 7, 2), FrozenNorm(base)
+        self.channels = [base]
         for stage, count in enumerate(_BLOCKS[name][:stages]):
-            width = 64 << stage
+            width = base << stage
             outputs = 4 * width if bottleneck else width
             blocks = [_Block(self.channels[-1], width, 2 if stage else 1, bottleneck)]
             blocks += [_Block(outputs, width, 1, bottleneck) for _ in range(count - 1)]
@@ -120,24 +128,24 @@ class ResNet(nn.Module):
             self.channels.append(outputs)
 
     def stem(self, x: Tensor) -> Tensor:
-        """Normalised images to 64 channels at stride 2."""
+        """Normalised images to `channels[0]` features at stride 2."""
         return F.relu(self.bn1(self.conv1, x.contiguous(memory_format=torch.channels_last)), inplace=True)
 
     def stage(self, number: int, x: Tensor) -> Tensor:
         """Stage 1 to 4. The first takes the stem's output after a 3x3 max-pool of stride 2."""
         return getattr(self, f"layer{number}")(x)
 
-    def forward(self, x: Tensor) -> list[Tensor]:
+    def forward(self, x: Tensor, stages: int | None = None) -> list[Tensor]:
         features = [self.stem(x)]
         x = F.max_pool2d(features[0], 3, 2, 1)
-        for number in range(1, len(self.channels)):
+        for number in range(1, len(self.channels) if stages is None else stages + 1):
             x = self.stage(number, x)
             features.append(x)
         return features
 
     def load_pretrained(self, source: str = "auto") -> None:
         """Load `auto` (this network's ImageNet weights), a hub name or a local file. `none` does nothing."""
-        if source == "none":
+        if source == "none" or (source == "auto" and self.name not in HUB_WEIGHTS):
             return
         weights = read_pretrained(HUB_WEIGHTS[self.name] if source == "auto" else source)
         bands = self.conv1.in_channels

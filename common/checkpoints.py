@@ -1,0 +1,159 @@
+"""Checkpoint housekeeping around `save_state` and `load_state`: commit, verify, prune and fall back."""
+
+import hashlib
+import json
+import logging
+import pickle
+import re
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from accelerate import Accelerator
+from safetensors import SafetensorError
+
+from common import ranks
+from common.config import BaseConfig
+from common.disk import sync
+from common.errors import UserError
+
+log = logging.getLogger("quartet")
+
+FORMAT_VERSION = 1
+
+
+class DamagedError(UserError):
+    """A checkpoint's files are not the ones that were committed."""
+
+
+def list_checkpoints(run_folder: Path) -> list[Path]:
+    """A run's committed checkpoints, oldest first."""
+    found = [path for path in (run_folder / "checkpoints").glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+    return sorted(found, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step_"))
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _seal(state: dict[str, Any]) -> str:
+    """A checksum of state.json's own content."""
+    content = {key: value for key, value in state.items() if key != "seal"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def require_known_format(header: dict[str, Any], path: Path) -> None:
+    if header["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{path} is in format {header['format_version']}, from a later release. Upgrade Quartet.")
+
+
+def verify(checkpoint: Path) -> dict[str, Any]:
+    """A checkpoint's state.json, once it and every file that it lists have matched their checksums."""
+    try:
+        state = json.loads((checkpoint / "state.json").read_bytes())
+        if state["seal"] != _seal(state):
+            raise ValueError("state.json has changed")
+        require_known_format(state, checkpoint)
+        for name, checksum in state["checksums"].items():
+            if _checksum(checkpoint / name) != checksum:
+                raise ValueError(f"{name} does not match its checksum")
+    except (FileNotFoundError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise DamagedError(f"The checkpoint {checkpoint} is damaged: {error}.") from None
+    return state
+
+
+def newest_whole(run_folder: Path, warn: bool = True) -> tuple[Path, dict[str, Any]]:
+    """The newest checkpoint of a run that passes `verify`, and its state."""
+    problem = "It has no checkpoint."
+    for checkpoint in reversed(list_checkpoints(run_folder)):
+        try:
+            return checkpoint, verify(checkpoint)
+        except DamagedError as error:
+            problem = str(error)
+            if warn:
+                log.warning(f"{error} Falling back to an earlier one.")
+    raise UserError(f"Nothing can be loaded from {run_folder}. {problem} To train it afresh, add --overwrite.")
+
+
+def load(checkpoint: Path, accelerator: Accelerator) -> None:
+    """Restore the prepared models and optimizers. Accelerate unpickles tensors and plain values only."""
+    try:
+        accelerator.load_state(str(checkpoint))
+    except pickle.UnpicklingError:
+        raise UserError(f"Refused {checkpoint}: it holds a pickle that could run code.") from None
+    except (RuntimeError, ValueError, FileNotFoundError, SafetensorError) as error:
+        detail = " ".join(str(error).split())[:300]
+        raise UserError(
+            f"{checkpoint} does not fit this model ({detail}). Use --init_from for a partial load."
+        ) from None
+
+
+class Saver:
+    """Writes checkpoints. The files are written at once; checksums, fsync, rename and pruning follow on a thread."""
+
+    def __init__(self, cfg: BaseConfig, accelerator: Accelerator) -> None:
+        self.cfg, self.accelerator, self.folder = cfg, accelerator, cfg.folder / "checkpoints"
+        self.thread = ThreadPoolExecutor(1)
+        self.pending: Future[None] | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.pending is not None and self.pending.done() and self.pending.exception() is not None
+
+    def wait(self) -> None:
+        """Let the last commit end, and raise its error on every rank. Every rank must call it."""
+        pending, self.pending = self.pending, None
+        ranks.on_main(lambda: pending and pending.result())
+
+    def save(self, state: dict[str, Any]) -> None:
+        """Save the prepared objects and `state`, which has the step. Every rank must call it."""
+        self.wait()
+        staging = self.folder / f".tmp_step_{state['step']:08d}"
+
+        def write() -> None:
+            try:
+                self.accelerator.save_state(str(staging))
+            except (OSError, RuntimeError, SafetensorError) as error:  # torch reports a full disk as a RuntimeError
+                raise self._failure(error) from None
+
+        try:
+            ranks.on_all(write)
+        except UserError:
+            shutil.rmtree(staging, ignore_errors=True)
+            raise
+        if self.accelerator.is_main_process:
+            self.pending = self.thread.submit(self._commit, staging, json.loads(json.dumps(state)))
+
+    def _commit(self, staging: Path, state: dict[str, Any]) -> None:
+        try:
+            state["checksums"] = {path.name: _checksum(path) for path in sorted(staging.iterdir())}
+            (staging / "state.json").write_text(json.dumps({**state, "seal": _seal(state)}, indent=2))
+            mode = (staging / "state.json").stat().st_mode
+            for path in staging.iterdir():
+                path.chmod(mode)  # safetensors leaves its files unreadable to colleagues
+                sync(path)
+            sync(staging)
+            staging.rename(staging.with_name(staging.name.removeprefix(".tmp_")))
+            sync(self.folder)
+            self._prune()
+        except OSError as error:
+            shutil.rmtree(staging, ignore_errors=True)
+            raise self._failure(error) from None
+
+    def _prune(self) -> None:
+        keep, every = self.cfg.keep_checkpoints, self.cfg.keep_every
+        for old in list_checkpoints(self.cfg.folder)[:-keep] if keep else []:
+            if not (every and step_of(old) % every == 0):
+                shutil.rmtree(old.rename(old.with_name(f".tmp_{old.name}")))  # half gone, it must not look valid
+
+    def _failure(self, error: Exception) -> UserError:
+        return UserError(
+            f"Cannot write a checkpoint in {self.folder} ({' '.join(str(error).split())[:200]}). Is the disk full? "
+            "The earlier checkpoints are whole: free some space and run the same command again."
+        )

@@ -1,0 +1,179 @@
+"""The options that every script has."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from common.errors import UserError
+
+
+def locatable(path: Path) -> bool:
+    """Whether a data path exists. A task may let PATH:part name a part of a data set."""
+    return path.exists() or path.with_name(path.name.rpartition(":")[0] or path.name).exists()
+
+
+@dataclass
+class BaseConfig:
+    task: ClassVar[str] = ""
+    # Options that may change when a run is resumed, since the trained weights do not depend on them.
+    free_options: ClassVar[tuple[str, ...]] = (
+        *("preset", "output_dir", "gradient_accumulation_steps", "num_workers", "compile", "cudnn_benchmark"),
+        *("log_every", "eval_every", "histogram_every", "save_every", "save_minutes", "keep_checkpoints"),
+        *("keep_every", "max_bad_steps", "timeout_minutes", "report_to", "note"),
+    )
+    # Options that describe the training files. `eval` and `predict` on other files do not inherit them.
+    data_options: ClassVar[tuple[str, ...]] = ()
+
+    mode: Literal["train", "eval", "predict", "check"] = "train"
+    """`check` reads the data, says what it found, skipped and doubts, and draws labelled samples."""
+    data: tuple[Path, ...] = ()
+    """Data as you have it; the format is detected. Without it: generated demo data."""
+    val_data: tuple[str, ...] = ()
+    """Validation sets, each [NAME=]PATH. Without it: the data's own split, or else a held-out part."""
+    output_dir: Path | None = None
+    """Default: runs/<task> to train, runs/<task>/<mode> otherwise."""
+    preset: Literal["quick", "paper"] = "quick"
+    """`quick` learns in minutes on a CPU; `paper` is the full-size recipe for GPUs."""
+    config: Path | None = None
+    """A YAML file of options. It overrides the preset, and flags override it."""
+    checkpoint: Path | None = None
+    """A run folder, checkpoint folder or weights file: to resume from, evaluate or predict with."""
+    init_from: Path | None = None
+    """Start from these weights, with a new optimizer at step 0."""
+    backbone_weights: str = "auto"
+    """A hub name, a .safetensors file or `none`. `auto` is ImageNet weights on real data and none on the demo."""
+
+    max_steps: int = 1000
+    """Optimizer updates. Schedules are shares of the run, so they follow its length."""
+    epochs: float | None = None
+    """The run's length in passes over the data, in place of max_steps."""
+    batch_size: int = 12
+    """Samples per update, over all processes and micro-batches."""
+    gradient_accumulation_steps: int = 1
+    """Micro-batches that each process splits its share of the batch into."""
+    learning_rate: float = 1e-3
+    """The peak rate."""
+    backbone_lr_scale: float = 1.0
+    """The backbone's rate as a multiple of learning_rate."""
+    weight_decay: float = 0.01
+    """AdamW's, on matrices and filters only."""
+    schedule: Literal["one_cycle", "cosine", "step", "exponential", "constant"] = "one_cycle"
+    """How the rate falls after the warm-up. `one_cycle` is a straight line to zero."""
+    warmup: float = 0.01
+    """Share of the run over which the rate rises from 1/25 of its peak."""
+    lr_decay: float = 0.1
+    """Factor on the rate at each milestone (`step`), or over the whole run (`exponential`)."""
+    lr_milestones: tuple[float, ...] = (0.6, 0.85)
+    """Shares of the run at which the `step` schedule lowers the rate."""
+    max_grad_norm: float = 10.0
+    """Clip gradients to this norm; 0 for no clipping."""
+    ema_decay: float = 0.0
+    """Above 0: keep a moving average of the weights, and evaluate and export that."""
+    reset_optimizer_every: int = 0
+    """Clear the optimizer's moments every so many steps; 0 for never."""
+    reset_optimizer_until: int | None = None
+    """The last step at which they are cleared."""
+    max_bad_steps: int = 20
+    """Stop after this many non-finite updates in a row."""
+    seed: int = 0
+    """Decides the first weights, the order of the data and the augmentation."""
+
+    mixed_precision: Literal["no", "bf16", "fp16"] = "no"
+    """bf16 also works on a CPU; fp16 needs a GPU."""
+    fp16_initial_scale: float = 65536.0
+    """The loss scale that fp16 starts from."""
+    tf32: bool = True
+    """Allow TensorFloat-32 on NVIDIA GPUs."""
+    cudnn_benchmark: bool = True
+    """Let cuDNN time its algorithms and take the fastest."""
+    compile: bool = False
+    """Train through torch.compile. Checkpoints load with or without it."""
+    num_workers: int = 0
+    """Loader processes per rank. The run is the same with any number."""
+    timeout_minutes: float = 30.0
+    """End the job when a process makes no progress for this long."""
+
+    log_every: int = 25
+    """Steps between lines of metrics.jsonl. Any *_every option at 0 means only at the end."""
+    eval_every: int = 500
+    """Steps between evaluations."""
+    histogram_every: int = 0
+    """Steps between histograms of weights and gradients; 0 for none."""
+    best_metric: tuple[str, ...] = ()
+    """Metrics to keep the best weights for, each NAME:min or NAME:max."""
+    save_every: int = 500
+    """Steps between checkpoints."""
+    save_minutes: float = 10.0
+    """Also save when the last checkpoint is this old; 0 for never."""
+    keep_checkpoints: int = 3
+    """How many of the newest to keep; 0 keeps all."""
+    keep_every: int = 0
+    """Also keep for good the checkpoints whose step is a multiple of this."""
+    stop_after: int | None = None
+    """Save and leave after this many more steps, with the schedule unchanged."""
+    stop_after_minutes: float | None = None
+    """Save and leave after this long."""
+    report_to: tuple[Literal["tensorboard", "wandb", "none"], ...] = ("tensorboard",)
+    """Trackers. metrics.jsonl and curves.png are always written."""
+    note: str = ""
+    """Free text, kept in run.json."""
+    dry_run: bool = False
+    """Take every code path in a few steps and leave no run behind."""
+    profile: bool = False
+    """Profile a few steps: a table and a trace per rank, under profile/."""
+    overwrite: bool = False
+    """Remove what an earlier run wrote in output_dir, and start afresh."""
+
+    @property
+    def folder(self) -> Path:
+        """`output_dir`, which parsing has filled in."""
+        assert self.output_dir is not None
+        return self.output_dir
+
+    @property
+    def val_paths(self) -> dict[str, Path]:
+        """`val_data` by name. A lone unnamed set is `val`; several are named after their files or folders."""
+        paths: dict[str, Path] = {}
+        for entry in self.val_data:
+            named = re.fullmatch(r"(\w[\w.-]*)=(.+)", entry)
+            if named and not Path(entry).exists():
+                name, path = named[1], Path(named[2])
+                if name in paths:
+                    raise UserError(f"Two validation sets are called {name}. Give each its own NAME=PATH.")
+            else:
+                path = Path(entry)
+                name = stem = "val" if len(self.val_data) == 1 else re.sub(r"\W", "_", path.resolve().stem) or "val"
+                while name in paths:
+                    name = f"{stem}_{len(paths) + 1}" if name == stem else f"{name}_"
+            paths[name] = path.expanduser()
+        return paths
+
+    def require_at_least(self, minimum: float, *names: str) -> None:
+        for name in names:
+            value: object = self
+            for part in name.split("."):
+                value = getattr(value, part)
+            numbers: Any = value if isinstance(value, tuple) else () if value is None else (value,)
+            if not all(minimum <= number < float("inf") for number in numbers):
+                raise UserError(f"--{name} must be at least {minimum} and finite, not {value}.")
+
+    def validate(self) -> None:
+        """Refuse values that cannot work. A script's Config extends this for its own options."""
+        self.require_at_least(1, "max_steps", "batch_size", "gradient_accumulation_steps", "max_bad_steps")
+        self.require_at_least(1, "stop_after", "fp16_initial_scale")
+        self.require_at_least(1e-12, "epochs", "learning_rate", "lr_decay", "timeout_minutes")
+        self.require_at_least(0, "backbone_lr_scale", "weight_decay", "max_grad_norm", "seed", "num_workers")
+        self.require_at_least(0, "log_every", "eval_every", "histogram_every", "reset_optimizer_every")
+        self.require_at_least(0, "save_every", "save_minutes", "keep_checkpoints", "keep_every", "stop_after_minutes")
+        for name, limit in (("ema_decay", 1), ("warmup", 1), ("seed", 2**32)):
+            if not 0 <= getattr(self, name) < limit:
+                raise UserError(f"--{name} must be at least 0 and below {limit}, not {getattr(self, name)}.")
+        for entry in self.best_metric:
+            if not re.fullmatch(r".+:(min|max)", entry):
+                raise UserError(f"--best_metric {entry} needs a direction, as in {entry}:min or {entry}:max.")
+        for path in (*self.data, *self.val_paths.values()):
+            if not locatable(path):
+                raise UserError(f"The data path {path} does not exist. Check --data and --val_data.")
+            if path.resolve() == self.folder.resolve():
+                raise UserError(f"--output_dir {path} is an input folder, and inputs are never written to.")

@@ -1,0 +1,172 @@
+"""The run folder: its lock, where a run starts from, and the record of how it was made."""
+
+import fcntl
+import io
+import json
+import logging
+import platform
+import shutil
+import subprocess
+import sys
+import time
+import uuid
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+import accelerate
+import torch
+import yaml
+from accelerate import Accelerator
+
+from common.checkpoints import list_checkpoints, newest_whole, step_of, verify
+from common.config import BaseConfig
+from common.disk import write_atomically, write_json
+from common.errors import UserError
+from common.options import changed_options, stored_options
+
+log = logging.getLogger("quartet")
+
+SOURCE_ROOT = Path(__file__).resolve().parent.parent
+# All that a run writes. run.json is written first and removed last, and marks a folder as a run's.
+RUN_FILES = (
+    *("checkpoints/*step_*", "best/*/*.safetensors", "model.safetensors", "results.json", "metrics.jsonl"),
+    *("curves.png", "curves.pdf", "pictures/*step_*.png", "tensorboard/events.out.tfevents.*", "profile/profile_*"),
+    *("wandb/*run-*", "code.zip", "code_step_*.zip", "config.yaml", "log.txt", "run.json"),
+)
+
+
+def lock(folder: Path) -> IO[str]:
+    """Hold the folder until the returned file closes or this process dies. Loader workers do not inherit the lock."""
+    folder.mkdir(parents=True, exist_ok=True)
+    file = (folder / ".lock").open("a")
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        file.close()
+        raise UserError(f"Another job is running in {folder}. Stop it, or choose another --output_dir.") from None
+    except OSError as error:
+        log.warning(f"This file system has no locks ({error.strerror}), so a second job would not be noticed.")
+    return file
+
+
+def _written(folder: Path) -> list[Path]:
+    return [path for pattern in RUN_FILES for path in folder.glob(pattern)]
+
+
+def _remove(paths: list[Path]) -> None:
+    for path in paths:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def choose_start(cfg: BaseConfig, data_sizes: list[int]) -> tuple[Path, dict[str, Any]] | None:
+    """The checkpoint to resume from and its state, or None for a fresh start. Changes nothing."""
+    folder = cfg.folder.resolve()
+    if (foreign := _written(folder)) and not (folder / "run.json").exists() and not list_checkpoints(folder):
+        raise UserError(f"{foreign[0]} was not written by a run and would be lost. Choose another --output_dir.")
+    for flag, path in (("checkpoint", cfg.checkpoint), ("init_from", cfg.init_from)):
+        if cfg.overwrite and path and path.resolve().is_relative_to(folder):
+            raise UserError(f"--overwrite would remove --{flag} {path}. Choose another --output_dir.")
+    own = newest_whole(folder) if list_checkpoints(folder) and not cfg.overwrite else None
+    given = cfg.checkpoint.resolve() if cfg.checkpoint else None
+    if given is None or given == folder or (own and own[1]["origin"] == str(given)):
+        start = own
+    elif own and not given.is_relative_to(folder):
+        raise UserError(f"{folder} holds another run than {given}. Choose another --output_dir, or add --overwrite.")
+    elif given.is_dir() and (list_checkpoints(given) or (given / "state.json").exists()):
+        start = newest_whole(given) if list_checkpoints(given) else (given, verify(given))
+    else:
+        raise UserError(f"{given} holds weights but no optimizer, so it cannot be resumed. Use --init_from.")
+    if own is None and not cfg.overwrite and (folder / "model.safetensors").exists():
+        raise UserError(f"{folder} holds a finished run's weights. Choose another --output_dir, or add --overwrite.")
+    if start is not None:
+        _require_same_run(cfg, data_sizes, *start)
+    return start
+
+
+def _require_same_run(cfg: BaseConfig, data_sizes: list[int], checkpoint: Path, state: dict[str, Any]) -> None:
+    way_out = "Choose another --output_dir (with --init_from to keep the weights), or add --overwrite."
+    if state["task"] != cfg.task:
+        raise UserError(f"{checkpoint} belongs to a {state['task']} run. {way_out}")
+    changed = changed_options(cfg, state["config"])
+    if cfg.checkpoint and changed and set(changed) <= {"data", "val_data"}:
+        log.warning("The data paths are not the checkpoint's. Taking them to be the same data, moved.")
+    elif changed:
+        names = "; ".join(f"--{name} was {before}, is now {now}" for name, (before, now) in changed.items())
+        raise UserError(f"Cannot resume {checkpoint}: {names}. {way_out}")
+    if state["data_sizes"] != data_sizes:
+        raise UserError(f"Cannot resume: --data had {state['data_sizes']} samples and now has {data_sizes}. {way_out}")
+
+
+def prepare(cfg: BaseConfig, accelerator: Accelerator, step: int) -> str:
+    """Make the folder ready for a run that goes on from `step`, record this start, and give the run's stable id."""
+    folder = cfg.folder
+    if cfg.overwrite:
+        _remove(_written(folder))
+    _remove([*folder.glob("checkpoints/.tmp_*")])
+    # Later checkpoints are damaged, or the user has gone back. Left under their names, they would outrank new ones.
+    for later in list_checkpoints(folder):
+        if step_of(later) > step:
+            aside = later.rename(later.with_name(f"set_aside_{later.name}_{uuid.uuid4().hex[:6]}"))
+            log.warning(f"Moved {later.name} to {aside}")
+    if step < cfg.max_steps and (folder / "model.safetensors").exists():
+        aside = folder / "checkpoints" / f"set_aside_final_step_{uuid.uuid4().hex[:6]}"
+        aside.mkdir()
+        for path in (*folder.glob("results.json"), folder / "model.safetensors"):
+            path.rename(aside / path.name)
+    if step == 0:
+        _remove([*folder.glob("best/*/*.safetensors"), *folder.glob("pictures/*step_*.png")])
+
+    start = {
+        "command": [Path(sys.argv[0]).name, *sys.argv[1:]],
+        "step": step,
+        "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "num_processes": accelerator.num_processes,
+        "threads": torch.get_num_threads(),
+        "device": accelerator.device.type,
+        "versions": {
+            "python": platform.python_version(),
+            "torch": torch.__version__,
+            "accelerate": accelerate.__version__,
+        },
+        "git_revision": _git_revision(),
+    }
+    record: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "note": "", "starts": []}
+    with suppress(FileNotFoundError, ValueError):
+        record |= json.loads((folder / "run.json").read_bytes())
+    record |= {**start, "note": cfg.note or record["note"], "starts": [*record["starts"], start]}
+    write_json(folder / "run.json", record)
+    if not (cfg.config and cfg.config.resolve() == (folder / "config.yaml").resolve()):
+        write_atomically(folder / "config.yaml", yaml.safe_dump(stored_options(cfg), sort_keys=False).encode())
+    code, first = _source_archive(), folder / "code.zip"
+    if step == 0 or not first.exists():
+        write_atomically(first, code)
+    elif code != first.read_bytes():
+        write_atomically(folder / f"code_step_{step:08d}.zip", code)
+    return record["id"]
+
+
+def _git_revision() -> str | None:
+    if not (SOURCE_ROOT / ".git").exists() or not shutil.which("git"):
+        return None
+    command = ["git", "--no-optional-locks", "-C", str(SOURCE_ROOT), "describe", "--always", "--dirty", "--abbrev=40"]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None
+
+
+def _source_archive() -> bytes:
+    """The running script, `common` and `tasks` as a zip file. The same source gives the same bytes."""
+    script = Path(sys.argv[0])
+    files = {script.name: script} if script.is_file() else {}
+    for package in ("common", "tasks"):
+        for path in sorted((SOURCE_ROOT / package).rglob("*")):
+            if path.is_file() and "__pycache__" not in path.parts and path.stat().st_size < 1 << 20:
+                files[path.relative_to(SOURCE_ROOT).as_posix()] = path
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, path in files.items():
+            archive.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED, compresslevel=1)
+    return buffer.getvalue()

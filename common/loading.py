@@ -1,0 +1,120 @@
+"""Getting batches onto each rank's device: training steps, and unpadded evaluation shards."""
+
+import logging
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import send_to_device
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from common import ranks
+from common.config import BaseConfig
+from common.errors import Skipped, UserError
+from common.sampling import Sampler, Source
+from common.signals import heartbeat, shield_worker, sigterm_blocked
+
+log = logging.getLogger("quartet")
+
+
+class _Jobs(Dataset):
+    """Calls a function of an index. A UserError comes back as a value: raised in a worker, it gains a traceback."""
+
+    def __init__(self, load: Callable[[int], Any]) -> None:
+        self.load = load
+
+    def __getitem__(self, index: int) -> Any:
+        try:
+            return self.load(index)
+        except UserError as error:
+            return error
+
+
+def _prefetch(load: Callable[[int], Any], indices: range, cfg: BaseConfig, accelerator: Accelerator) -> Iterator[Any]:
+    # The loader is not given to `prepare`, which would pad it, and has its own generator, which spares the global one.
+    loader = DataLoader(
+        _Jobs(load),
+        batch_size=None,
+        sampler=indices,
+        collate_fn=lambda loaded: loaded,
+        num_workers=cfg.num_workers,
+        pin_memory=accelerator.device.type == "cuda",
+        worker_init_fn=shield_worker,
+        multiprocessing_context="fork" if cfg.num_workers and sys.platform != "win32" else None,
+        generator=torch.Generator(),
+    )
+    with sigterm_blocked():
+        return iter(loader)
+
+
+def train_batches(
+    sampler: Sampler, steps: range, cfg: BaseConfig, accelerator: Accelerator
+) -> Generator[list[Any], None, None]:
+    """This rank's micro-batches for each of `steps`. All ranks must draw the same number of steps."""
+    rank, world, parts = accelerator.process_index, accelerator.num_processes, cfg.gradient_accumulation_steps
+    if sampler.batch_size % (world * parts):
+        raise UserError(
+            f"A batch of {sampler.batch_size} cannot be split over {world} processes x {parts} accumulation steps. "
+            f"--batch_size is global: make it a multiple of {world * parts}."
+        )
+    faults: set[str] = set()
+    for loaded in _prefetch(lambda step: sampler.load(step, rank, world, parts), steps, cfg, accelerator):
+        trouble = loaded if isinstance(loaded, UserError) else set(loaded[1]) - faults
+        if ranks.any_rank(bool(trouble))[0]:
+            for found in ranks.gather(trouble):
+                if isinstance(found, UserError):
+                    raise found
+                for fault in sorted(found - faults):
+                    faults.add(fault)
+                    log.warning(f"Skipped a training sample ({len(faults)} so far): {fault}")
+            if len(faults) > max(3, sum(sampler.sizes) // 4):
+                raise UserError(f"{len(faults)} training samples are unusable, such as: {min(faults)}")
+        yield send_to_device(loaded[0], accelerator.device, non_blocking=accelerator.device.type == "cuda")
+
+
+def readable_samples(source: Source, indices: Iterable[int], skipped: Skipped | None = None) -> Iterator[Any]:
+    """These samples without augmentation, less the unreadable ones: for pictures and for `check`."""
+    for index in indices:
+        try:
+            yield source.sample(index, None)
+        except UserError as error:
+            if skipped is not None:
+                skipped.add(str(error).rstrip("."), "unusable")
+
+
+def eval_batches(
+    source: Source,
+    cfg: BaseConfig,
+    accelerator: Accelerator,
+    batch_size: int = 1,
+    collate: Callable[[list[Any]], Any] = default_collate,
+) -> Iterator[Any]:
+    """This rank's share of a validation set. Each sample is on exactly one rank, and a rank may have none.
+
+    Whole batches are dealt out, so that a sample has the same batch mates, and the same rounding, on any number of
+    ranks. Read it to its end on every rank: the unreadable samples are counted there.
+    """
+    size = min(len(source), 2) if cfg.dry_run else len(source)
+
+    def load(first: int) -> tuple[Any, list[tuple[int, str]]]:
+        samples, faults = [], []
+        for index in range(first, min(first + batch_size, size)):
+            try:
+                samples.append(source.sample(index, None))
+            except UserError as error:
+                faults.append((index, str(error).rstrip(".")))
+        return collate(samples) if samples else None, faults
+
+    firsts = range(0, size, batch_size)[accelerator.process_index :: accelerator.num_processes]
+    own_faults = []
+    for batch, faults in _prefetch(load, firsts, cfg, accelerator):
+        heartbeat()
+        own_faults += faults
+        if batch is not None:
+            yield send_to_device(batch, accelerator.device)
+    skipped = Skipped("validation set")
+    for _, fault in sorted(fault for found in ranks.gather(own_faults) for fault in found):
+        skipped.add(fault, "unusable")
+    skipped.report(size - len(skipped))
