@@ -1,0 +1,48 @@
+"""Warping between views. All of it runs in float32, also under autocast."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def pixel_rays(intrinsics: Tensor, height: int, width: int, stride: int = 1) -> Tensor:
+    """[B, 3, h, w]: rays with z = 1 through every `stride`-th pixel, starting with the first."""
+    (fx, skew, cx), (_, fy, cy) = (row[..., None, None].unbind(1) for row in intrinsics.float()[:, :2].unbind(1))
+    y = (stride * torch.arange(height, device=intrinsics.device)[:, None] - cy) / fy
+    x = (stride * torch.arange(width, device=intrinsics.device) - cx - skew * y) / fx
+    return torch.stack([x, y.expand_as(x), torch.ones_like(x)], 1)
+
+
+def warp(
+    source: Tensor, depth: Tensor, rays: Tensor, intrinsics: Tensor, source_from_reference: Tensor, stride: int = 1
+) -> tuple[Tensor, Tensor]:
+    """What a source view shows of the points at `depth` along the reference's `rays`.
+
+    source: [B, C, H, W], a map with a value at every `stride`-th pixel of the image that `intrinsics` describe.
+    depth: [B, D, h, w] or [B, D, 1, 1]. Gives [B, C, D, h, w], and [B, D, h, w]: whether the source sees the point.
+    """
+    with torch.autocast(source.device.type, enabled=False):
+        height, width = source.shape[-2:]
+        projection = intrinsics.float() @ source_from_reference[:, :3].float()
+        direction = torch.einsum("bij,bjhw->bihw", projection[..., :3], rays)
+        x, y, z = (direction[:, i, None] * depth.float() + projection[:, i, 3, None, None, None] for i in range(3))
+        ahead = z > 1e-3 * depth
+        scale = torch.where(ahead, z * stride, 1.0).reciprocal()
+        grid_x, grid_y = (2 * x * scale + 1) / width - 1, (2 * y * scale + 1) / height - 1
+        visible = ahead & (grid_x.abs() <= 1) & (grid_y.abs() <= 1)
+        grid = torch.stack([grid_x, grid_y], -1).flatten(1, 2).clamp(-1, 1)
+        padding = "zeros" if source.is_mps else "border"  # Apple GPUs lack the latter
+        samples = F.grid_sample(source.float(), grid, padding_mode=padding, align_corners=False)
+        return samples.unflatten(2, visible.shape[1:3]), visible
+
+
+def colour_errors(images: Tensor, depth: Tensor, intrinsics: Tensor, source_from_reference: Tensor) -> Tensor:
+    """[B, sources, H, W]: how far each source, warped with `depth` [B, H, W], is from the reference. NaN if unseen."""
+    rays = pixel_rays(intrinsics[:, 0], *depth.shape[-2:])
+    errors = []
+    for view in range(1, images.shape[1]):
+        warped, visible = warp(
+            images[:, view], depth[:, None], rays, intrinsics[:, view], source_from_reference[:, view - 1]
+        )
+        errors.append((warped[:, :, 0] - images[:, 0]).abs().mean(1).masked_fill(~visible[:, 0], torch.nan))
+    return torch.stack(errors, 1)

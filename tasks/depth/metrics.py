@@ -1,0 +1,22 @@
+"""The standard depth metrics of one image. There is no median scaling."""
+
+import torch
+from torch import Tensor
+
+
+def depth_metrics(depth: Tensor, truth: Tensor, valid: Tensor, prefix: str = "") -> dict[str, Tensor]:
+    """Scores over the `valid` pixels of two depth maps in metres."""
+    p, g = depth[valid].cpu().double().clamp(min=1e-6), truth[valid].cpu().double()
+    ratio = torch.maximum(p / g, g / p)
+    scores = {
+        "abs_rel": ((p - g).abs() / g).mean(),
+        "a1": (ratio < 1.25).double().mean(),
+        "a2": (ratio < 1.25**2).double().mean(),
+        "a3": (ratio < 1.25**3).double().mean(),
+        "sq_rel": ((p - g).square() / g).mean(),
+        "abs_diff": (p - g).abs().mean(),
+        "rmse": (p - g).square().mean().sqrt(),
+        "rmse_log": ratio.log().square().mean().sqrt(),
+        "log10": ratio.log10().mean(),
+    }
+    return {prefix + name: score for name, score in scores.items()}
