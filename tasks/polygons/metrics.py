@@ -1,0 +1,193 @@
+"""Scores of masks, fields and polygons. Vertices are counted once each, with no repeated closing point."""
+
+import contextlib
+import io
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import shapely
+from torch import Tensor
+
+from tasks.polygons.data import Tile
+from tasks.polygons.export import encode_rle
+from tasks.polygons.frame_field import EDGE, INTERIOR, angle_between, coefficients_at, directions, right_angled
+from tasks.polygons.polygonize import Buildings
+from tasks.polygons.targets import Segments, coverage, ideal_maps, ranges
+from tasks.polygons.walls import to_segments
+
+HEADLINE = ("iou", "ap50", "field_error", "vertex_ratio", "ap", "ar")
+IOU_LEVELS = (0.1, 0.25, 0.5, 0.75, 0.9)
+
+Ratios = dict[str, tuple[float, float]]  # each score as a numerator and a denominator, to be summed over tiles
+
+
+class TileScores(NamedTuple):
+    """Plain data, small enough to gather from all ranks: AP is no sum over tiles."""
+
+    number: int
+    ratios: Ratios
+    truth: list[dict]  # as COCO masks
+    found: list[dict]
+    scores: list[float]
+
+
+def crop_iou(logits: Tensor, batch: dict[str, Tensor]) -> Tensor:
+    """The interior's IoU in each training crop (B,); 1 where both are empty."""
+    found, truth, valid = logits[:, INTERIOR] > 0, batch["interior"] > 0.5, batch["valid"] > 0
+    intersection, union = (found & truth & valid).sum((1, 2)), ((found | truth) & valid).sum((1, 2))
+    return (intersection + (union == 0)) / union.clamp(min=1)
+
+
+def score_tile(tile: Tile, maps: np.ndarray, found: Buildings) -> TileScores:
+    ratios = score_maps(maps, tile.polygons, tile.valid) | score_polygons(found.polygons, tile.polygons, tile.valid)
+    masks = [[encode_rle(polygon, maps.shape[1:]) for polygon in side] for side in (tile.polygons, found.polygons)]
+    return TileScores(tile.index, ratios, masks[0], masks[1], found.scores.tolist())
+
+
+def score_baseline(tile: Tile) -> TileScores:
+    """The trivial answer: the whole tile is one building, and every wall runs along an axis."""
+    height, width = tile.valid.shape
+    zero = np.zeros((height, width), np.float32)
+    whole = Buildings(np.array([shapely.box(0, 0, width, height)]), np.ones(1))
+    return score_tile(tile, np.stack([zero + 1, zero, *right_angled(zero)]), whole)
+
+
+def summarise(tiles: Sequence[TileScores]) -> dict[str, float]:
+    """The scores of a whole set, the same to the last bit in whatever order the tiles come. NaN means undefined."""
+    tiles = sorted(tiles, key=lambda tile: tile.number)
+    sums = {name: np.sum([tile.ratios[name] for tile in tiles], axis=0) for name in tiles[0].ratios}
+    scores = {name: float(top / bottom) if bottom else math.nan for name, (top, bottom) in sums.items()}
+    scores |= coco_scores(tiles)
+    return {name: scores[name] for name in HEADLINE} | scores
+
+
+def score_maps(maps: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> Ratios:
+    """`iou` pools all pixels. `iou10` to `iou90` are means over tiles, with both maps cut at that level."""
+    ideal = ideal_maps(truth, valid.shape)
+    ratios = {"iou": _overlap(maps[INTERIOR] > 0.5, ideal[INTERIOR] > 0.5, valid)}
+    for level in IOU_LEVELS:
+        ratios[f"iou{level * 100:.0f}"] = (_iou(maps[INTERIOR] > level, ideal[INTERIOR] > level, valid), 1)
+    ratios["edge_iou"] = _overlap(maps[EDGE] > 0.5, ideal[EDGE] > 0.5, valid)
+    p, y = maps[:2, valid].clip(1e-6, 1 - 1e-6), ideal[:2, valid]
+    ratios["cross_entropy"] = (-float((y * np.log(p) + (1 - y) * np.log1p(-p)).sum(dtype=float)), y.size)
+
+    rows, cols = np.nonzero((ideal[EDGE] > 0.5) & valid)
+    wall, _ = directions(*coefficients_at(ideal, cols + 1j * rows))
+    u, v = directions(*coefficients_at(maps, cols + 1j * rows))
+    errors = np.minimum(angle_between(u, wall), angle_between(v, wall))
+    return ratios | {"field_error": (float(np.degrees(errors).sum(dtype=float)), len(errors))}
+
+
+def score_polygons(found: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> Ratios:
+    masks = [coverage(Segments.of(polygons), valid.shape) > 0.5 for polygons in (found, truth)]
+    n, m = count_vertices(found), count_vertices(truth)
+    distances, angles = polis(found, truth), max_tangent_angles(found, truth)
+    return {
+        "polygon_iou": _overlap(masks[0], masks[1], valid),
+        "c_iou": (_iou(masks[0], masks[1], valid) * (1 - abs(n - m) / max(n + m, 1)), 1),
+        "vertex_ratio": (n, m),
+        "polis": (float(distances.mean()), 1) if len(distances) else (0, 0),
+        "mta": (float(angles.sum()), len(angles)),
+    }
+
+
+def count_vertices(polygons: np.ndarray) -> int:
+    return len(Segments.of(polygons).start)
+
+
+def polis(found: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """In pixels, for each true building whose box a prediction's box matches with an IoU over 0.5. Outer rings only."""
+    true_boxes, boxes = shapely.envelope(truth), shapely.envelope(found)
+    i, j = shapely.STRtree(boxes).query(true_boxes)
+    shared = shapely.area(shapely.intersection(true_boxes[i], boxes[j]))
+    iou = shared / (shapely.area(true_boxes[i]) + shapely.area(boxes[j]) - shared)
+    best_first = np.argsort(-iou, kind="stable")[: int((iou > 0.5).sum())]
+    pairs = best_first[np.unique(i[best_first], return_index=True)[1]]
+    a, b = (shapely.polygons(shapely.get_exterior_ring(side)) for side in (truth[i[pairs]], found[j[pairs]]))
+    return (_vertices_to_outline(a, b) + _vertices_to_outline(b, a)) / 2 if len(pairs) else np.empty(0)
+
+
+def max_tangent_angles(found: np.ndarray, truth: np.ndarray, spacing: float = 2.0) -> np.ndarray:
+    """In degrees, the worst angle between each predicted block's outline and its projection on the true outlines.
+
+    Neighbours are dissolved into blocks first, and blocks that are not mostly inside the truth are left out.
+    """
+    true_ground, blocks = shapely.union_all(truth), shapely.get_parts(shapely.union_all(found))
+    blocks = blocks[shapely.area(shapely.intersection(blocks, true_ground)) > shapely.area(blocks) / 2]
+    if len(blocks) == 0:
+        return np.empty(0)
+    sides = Segments.of(blocks)
+    steps = np.maximum(np.rint(np.abs(sides.end - sides.start) / spacing), 1)
+    side, number = ranges(np.zeros_like(steps), steps)
+    step = ((sides.end - sides.start) / steps)[side]
+    start = sides.start[side] + number * step
+    tail, head = _project(np.stack([start, start + step]), Segments.of(shapely.get_parts(true_ground)))
+    stretch = np.abs((head - tail) / step)
+    kept = (stretch > 0.5) & (stretch < 2)
+    worst = np.full(len(blocks), -1.0)
+    np.maximum.at(worst, sides.owner[side][kept], np.degrees(angle_between(step, head - tail))[kept])
+    return worst[worst >= 0]
+
+
+def coco_scores(tiles: Sequence[TileScores]) -> dict[str, float]:
+    """Mask AP and AR by pycocotools, without its cap of 100 detections, which a dense tile exceeds."""
+    from pycocotools.cocoeval import COCOeval
+
+    truth = [[(rle, 1.0) for rle in tile.truth] for tile in tiles]
+    found = [list(zip(tile.found, tile.scores, strict=True)) for tile in tiles]
+    with contextlib.redirect_stdout(io.StringIO()):
+        evaluation = COCOeval(_as_coco(truth), _as_coco(found), "segm")
+        evaluation.params.maxDets = [max(1, *map(len, found))]
+        evaluation.evaluate()
+        evaluation.accumulate()
+    precision = evaluation.eval["precision"][:, :, 0, :, 0]  # (IoU threshold, recall level, size class)
+    recall = evaluation.eval["recall"][:, 0, :, 0]
+    tables = {"ap": precision[..., 0], "ap50": precision[0, :, 0], "ap75": precision[5, :, 0], "ar": recall[:, 0]}
+    scores = {name: float(table.mean()) if table.min() >= 0 else math.nan for name, table in tables.items()}
+    sizes = {f"ap_{size}": precision[..., i] for i, size in enumerate(("small", "medium", "large"), start=1)}
+    return scores | {name: float(table.mean()) for name, table in sizes.items() if table.min() >= 0}  # -1: no truth
+
+
+def _as_coco(images: list[list[tuple[dict, float]]]) -> Any:
+    from pycocotools.coco import COCO
+    from pycocotools.mask import area
+
+    annotations = [
+        {"image_id": image, "segmentation": rle, "area": area(rle), "score": score}
+        for image, masks in enumerate(images)
+        for rle, score in masks
+    ]
+    coco = COCO()
+    coco.dataset = {
+        "images": [{"id": image, "height": 0, "width": 0} for image in range(len(images))],
+        "categories": [{"id": 1}],
+        "annotations": [a | {"id": n, "category_id": 1, "iscrowd": 0} for n, a in enumerate(annotations, start=1)],
+    }
+    coco.createIndex()
+    return coco
+
+
+def _overlap(a: np.ndarray, b: np.ndarray, valid: np.ndarray) -> tuple[float, float]:
+    return int((a & b & valid).sum()), int(((a | b) & valid).sum())
+
+
+def _iou(a: np.ndarray, b: np.ndarray, valid: np.ndarray) -> float:
+    intersection, union = _overlap(a, b, valid)
+    return intersection / union if union else 1.0
+
+
+def _vertices_to_outline(polygons: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The mean distance from each polygon's vertices to the outline of its partner."""
+    vertices, _, owner = Segments.of(polygons)
+    distances = shapely.distance(shapely.points(vertices.real, vertices.imag), shapely.boundary(others)[owner])
+    return np.bincount(owner, distances) / np.bincount(owner)
+
+
+def _project(points: np.ndarray, sides: Segments) -> np.ndarray:
+    """The nearest point on any of the sides, for each complex point."""
+    tree = shapely.STRtree(to_segments(np.column_stack([sides.start, sides.end])))
+    nearest = tree.nearest(shapely.points(points.real.ravel(), points.imag.ravel())).reshape(points.shape)
+    start, span = sides.start[nearest], (sides.end - sides.start)[nearest]
+    return start + span * np.clip(((points - start) / span).real, 0, 1)

@@ -1,0 +1,88 @@
+"""A U-Net on a ResNet, with heads for the interior, the edges and the frame field."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.errors import UserError
+from tasks.polygons.losses import TERMS
+from tasks.vision.backbones import ResNet
+
+
+@dataclass
+class ModelConfig:
+    backbone: str = "resnet18"
+    """The encoder: resnet18, resnet34, resnet50 or resnet101, or tiny, which has no pretrained weights."""
+    widths: tuple[int, ...] = (128, 96, 48, 24)
+    """Channels of the decoder, from its coarsest level to half resolution. Four widths use three ResNet stages."""
+    full_width: int = 0
+    """Channels of one more level, at full resolution. With 0 the heads run at half resolution and are upsampled."""
+
+    def __post_init__(self) -> None:
+        if not 2 <= len(self.widths) <= 5 or min(self.widths) < 1 or self.full_width < 0:
+            raise UserError("--model.widths takes 2 to 5 positive numbers, and --model.full_width 0 or more.")
+
+
+class FrameFieldNet(nn.Module):
+    """The decoder has no normalisation: statistics of a tile would make its output differ from its neighbour's."""
+
+    loss_scales: Tensor
+
+    def __init__(self, cfg: ModelConfig, bands: int) -> None:
+        super().__init__()
+        self.backbone = ResNet(cfg.backbone, stages=len(cfg.widths) - 1, in_channels=bands)
+        self.stride = 2 ** len(cfg.widths)
+        deepest, *skips = reversed(self.backbone.channels)
+        self.bottom = _conv_relu(deepest, cfg.widths[0], size=1)
+        self.levels = nn.ModuleList(
+            _Level(coarse, skip, width) for skip, (coarse, width) in zip(skips, pairwise(cfg.widths), strict=True)
+        )
+        self.full_level = _Level(cfg.widths[-1], bands, cfg.full_width) if cfg.full_width else None
+        width = cfg.full_width or cfg.widths[-1]
+        self.mask_head = nn.Sequential(_conv_relu(width, width), nn.Conv2d(width, 2, 1))
+        self.field_head = nn.Sequential(_conv_relu(width + 2, width), nn.Conv2d(width, 4, 1))
+        self.register_buffer("loss_scales", torch.ones(len(TERMS)))  # measured before the first step
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """Images (B, bands, H, W) of any size to interior and edge logits (B, 2, H, W) and a field (B, 4, H, W)."""
+        height, width = image.shape[-2:]
+        image = F.pad(image, (0, -width % self.stride, 0, -height % self.stride))
+        x, *skips = reversed(self.backbone(image))
+        x = self.bottom(x)
+        for level, skip in zip(self.levels, skips, strict=True):
+            x = level(x, skip)
+        if self.full_level is not None:
+            x = self.full_level(x, image)
+
+        logits = self.mask_head(x)
+        field = 2 * self.field_head(torch.cat([x, logits.detach().sigmoid()], dim=1)).tanh()
+        maps = torch.cat([logits, field], dim=1).float().contiguous()
+        if self.full_level is None:
+            maps = _double(maps)
+        return maps[:, :2, :height, :width], maps[:, 2:, :height, :width]
+
+
+class _Level(nn.Module):
+    """One step up. Adding two 1x1 projections equals one over the joined features, at less cost."""
+
+    def __init__(self, coarse: int, skip: int, width: int) -> None:
+        super().__init__()
+        self.from_coarse = nn.Conv2d(coarse, width, 1, bias=False)
+        self.from_skip = nn.Conv2d(skip, width, 1)
+        self.mix = _conv_relu(width, width)
+
+    def forward(self, coarse: Tensor, skip: Tensor) -> Tensor:
+        return self.mix(F.relu(_double(self.from_coarse(coarse)) + self.from_skip(skip)))
+
+
+def _conv_relu(inputs: int, outputs: int, size: int = 3) -> nn.Module:
+    conv = nn.Conv2d(inputs, outputs, size, padding=size // 2)
+    nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
+    return nn.Sequential(conv, nn.ReLU(inplace=True))
+
+
+def _double(x: Tensor) -> Tensor:
+    return F.interpolate(x, scale_factor=2.0, mode="bilinear")
