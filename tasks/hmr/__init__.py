@@ -1,0 +1,1 @@
+"""Human meshes from photos, under occlusion."""

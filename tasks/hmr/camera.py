@@ -1,0 +1,80 @@
+"""A crop is a second camera, at the place of the photo's, turned and zoomed to look straight at the person.
+
+Cropping is then a homography, and 3D labels and predicted meshes pass between the two cameras by a rotation,
+with no error for people far from the image's centre. Cameras have x right, y down and z forward. Crop
+coordinates run from -1 to 1, and a crop's focal length is in those units.
+
+The model places a person by three numbers, its `camera`: the pelvis's x and y in the crop, and the logarithm of
+the crop units that a metre covers at the pelvis.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MARGIN = 1.15  # side of the crop, over the longer side of the person's box
+DEPTH_RANGE = 1.0  # metres in front of the pelvis and behind it that the feature volume spans
+
+
+def pinhole(height: int, width: int, focal: float | None = None) -> np.ndarray:
+    """Intrinsics of a photo. An unknown focal length is taken as the diagonal: a 53 degree view."""
+    focal = focal or float(np.hypot(height, width))
+    return np.array([[focal, 0, width / 2], [0, focal, height / 2], [0, 0, 1]])
+
+
+def warp(homography: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Apply a 3x3 homography to points (..., 2)."""
+    moved = points @ homography[:, :2].T + homography[:, 2]
+    return moved[..., :2] / np.maximum(moved[..., 2:], 1e-6)
+
+
+@dataclass
+class Crop:
+    crop_from_camera: np.ndarray  # (3, 3) rotation, times a reflection in x if mirrored
+    crop_from_image: np.ndarray  # (3, 3) homography from pixels
+    focal: float
+    box: np.ndarray  # the person's width and height in crop units
+
+    @classmethod
+    def around(
+        cls, box: np.ndarray, intrinsics: np.ndarray, zoom: float = 1.0, roll: float = 0.0, mirror: bool = False
+    ) -> "Crop":
+        """Look at `box` (x, y, width, height in pixels), turned by `roll` radians."""
+        rays_from_image = np.linalg.inv(intrinsics)
+        forward = rays_from_image @ [*(box[:2] + box[2:] / 2), 1]
+        x, y, z = forward / np.linalg.norm(forward)
+        k = 1 / (1 + z)
+        facing = np.array([[1 - k * x * x, -k * x * y, -x], [-k * x * y, 1 - k * y * y, -y], [x, y, z]])
+        edges = box[:2] + box[2:] * [[0, 0.5], [0.5, 0], [1, 0.5], [0.5, 1]]
+        extent = np.ptp(warp(facing @ rays_from_image, edges), axis=0)
+        focal = 2 * zoom / (MARGIN * extent.max())
+
+        cos, sin, side = np.cos(roll), np.sin(roll), -1 if mirror else 1
+        rotation = np.array([[side * cos, -side * sin, 0], [sin, cos, 0], [0, 0, 1]]) @ facing
+        return cls(rotation, np.diag([focal, focal, 1]) @ rotation @ rays_from_image, focal, focal * extent)
+
+
+def project(points: Tensor, camera: Tensor, focal: Tensor) -> Tensor:
+    """Pelvis-relative points (B, N, 3) in metres -> (B, N, 2) in the crop."""
+    scale = camera[:, None, 2:].exp()
+    relative_depth = 1 + scale * points[..., 2:] / focal[:, None, None]
+    return (camera[:, None, :2] + scale * points[..., :2]) / relative_depth.clamp(min=0.1)
+
+
+def translation(camera: Tensor, focal: Tensor) -> Tensor:
+    """The pelvis (B, 3) in the crop's camera, in metres."""
+    return torch.cat([camera[:, :2], focal[:, None]], 1) / camera[:, 2:].exp()
+
+
+def fit_camera(points: Tensor, keypoints: Tensor, focal: Tensor) -> Tensor:
+    """The camera under which `points` (B, N, 3) fall closest to `keypoints` (B, N, 3: x, y, 1 if labelled)."""
+    pixels, weights = keypoints[..., :2], keypoints[..., 2:]
+    weights = weights / weights.sum(1, keepdim=True).clamp(min=1)
+    # `project`, multiplied out, is linear: pixels = pelvis + scale * levers.
+    levers = points[..., :2] - pixels * points[..., 2:] / focal[:, None, None]
+    centred = levers - (weights * levers).sum(1, keepdim=True)
+    scale = (weights * centred * pixels).sum((1, 2)) / (weights * centred.square()).sum((1, 2)).clamp(min=1e-9)
+    scale = scale.clamp(min=1e-3)[:, None]
+    return torch.cat([(weights * (pixels - scale[..., None] * levers)).sum(1), scale.log()], 1)

@@ -1,0 +1,118 @@
+"""Scores, with those of the mean pose and of the guide beside them, and the words that say how they were taken."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tasks.hmr.body import BETAS, Bodies
+from tasks.hmr.joints import GUIDE, SCORED
+from tasks.hmr.mocap import Mocap, everyday_poses
+from tasks.hmr.model import MeshNet
+from tasks.hmr.people import Photos
+from tasks.hmr.samples import Batch
+from tasks.vision.rotations import axis_angle_to_matrix, matrix_from_6d, procrustes_align
+
+MAX_STATISTICS = 10_000  # samples of each data set that the means are taken over
+
+
+def fit_means(model: MeshNet, sources: Sequence[Mocap | Photos]) -> None:
+    """Fit the pose prior, and each keypoint's mean place in the box, to the training data."""
+    poses, keypoints = [everyday_poses()], []
+    for data in sources:
+        stride = 1 + len(data) // MAX_STATISTICS
+        if isinstance(data, Mocap):
+            poses.append(data.poses[::stride])
+            continue
+        for person in data.people[::stride]:
+            if person.pose is not None:
+                poses.append(axis_angle_to_matrix(torch.from_numpy(person.pose))[None].numpy())
+            if person.keypoints is not None and person.box is not None:
+                points, labelled = np.split(person.keypoints[GUIDE], [2], 1)
+                keypoints.append(np.where(labelled, (points - person.box[:2]) / person.box[2:], np.nan))
+    model.prior.fit(np.concatenate(poses))
+
+    # Where no photo labels a keypoint, the mean pose seen from the front says where it is.
+    vertices, joints = model.body(matrix_from_6d(model.mean_pose())[None], torch.zeros(1, BETAS))
+    low, high = vertices[0, :, :2].aminmax(dim=0)
+    frontal = (joints[0, GUIDE, :2] - low) / (high - low)
+    labelled_mean = torch.from_numpy(np.array(keypoints, np.float32).reshape(-1, len(GUIDE), 2)).nanmean(0)
+    model.mean_keypoints.copy_(torch.where(labelled_mean.isnan(), frontal, labelled_mean))
+
+
+def to_image(points: Tensor, batch: Batch) -> Tensor:
+    """Crop coordinates (B, N, 2) -> pixels of the photo."""
+    homography = batch["image_from_crop"]
+    moved = points @ homography[..., :2].mT + homography[:, None, :, 2]
+    return moved[..., :2] / moved[..., 2:].clamp(min=1e-3 * homography[:, 2:, 2:])
+
+
+def scores_3d(rotations: Tensor, betas: Tensor, batch: Batch, bodies: Bodies) -> dict[str, Tensor]:
+    """Errors in millimetres, a value for each person who has the labels."""
+    prediction = rotations, betas, torch.zeros_like(batch["gender"])
+    labels = batch["rotations"], batch["betas"], batch["gender"]
+    has_pose, known = batch["pose_mask"][:, 0] > 0, batch["joints"][:, SCORED, 3] > 0
+    # Measured joints come before those of a labelled body, unless a regressor is to be applied to the true mesh.
+    from_body = has_pose & (~known.any(1) | (batch["pose_is_truth"] & (bodies.regressor is not None)))
+    true = torch.where(from_body[:, None, None], bodies.scored_joints(*labels), batch["joints"][..., :3])[:, SCORED]
+    known = known | from_body[:, None]
+    predicted = bodies.scored_joints(*prediction)[:, SCORED]
+
+    def joint_error(joints: Tensor) -> Tensor:
+        return (1000 * ((joints - true).norm(dim=-1) * known).sum(1) / known.sum(1))[known.sum(1) >= 3]
+
+    # The SVD refuses NaN. A diverged model still scores NaN, through the added zeros.
+    aligned = procrustes_align(predicted.nan_to_num(0, 0, 0), true, known) + 0 * predicted
+    vertex_errors = (bodies.pose(*prediction, mesh=True) - bodies.pose(*labels, mesh=True)).norm(dim=-1)
+    return {
+        "mpjpe": joint_error(predicted),
+        "pa_mpjpe": joint_error(aligned),
+        "mpvpe": 1000 * vertex_errors.mean(1)[has_pose],
+    }
+
+
+def scores_2d(pixels: Tensor, batch: Batch, given: Tensor | None = None) -> dict[str, Tensor]:
+    """1 or 0 for each labelled keypoint: whether `pixels` (B, 17, 2) is near it. One that is not `given` is wrong."""
+    labels = batch["keypoints"][:, GUIDE]
+    errors = (pixels - to_image(labels[..., :2], batch)).norm(dim=-1) / batch["image_box"][:, 2:].amax(1, keepdim=True)
+    errors = errors if given is None else torch.where(given > 0, errors, torch.inf)
+    return {f"pck{percent}": (errors[labels[..., 2] > 0] <= percent / 100).float() for percent in (10, 20)}
+
+
+def score(model: MeshNet, out: dict[str, Tensor], batch: Batch, bodies: Bodies) -> dict[str, Tensor]:
+    """The model's scores, the mean pose's under baseline/, and the guide's own under guide/."""
+    mean_pose = matrix_from_6d(model.mean_pose()).expand_as(out["rotations"])
+    corner, size = batch["image_box"][:, None].split(2, -1)
+    columns = {
+        "": scores_3d(out["rotations"], out["betas"], batch, bodies)
+        | scores_2d(to_image(out["keypoints"][:, GUIDE], batch), batch),
+        "baseline/": scores_3d(mean_pose, torch.zeros_like(out["betas"]), batch, bodies)
+        | scores_2d(corner + size * model.mean_keypoints, batch),
+        "guide/": scores_2d(to_image(batch["guide"][..., :2], batch), batch, batch["guide"][..., 2]),
+    }
+    return {prefix + name: values for prefix, scores in columns.items() for name, values in scores.items()}
+
+
+def protocol(data: Mocap | Photos, bodies: Bodies, guide: str) -> str:
+    """What a set's scores mean. Figures under another protocol cannot be compared with them."""
+
+    def has(label: str) -> bool:
+        return isinstance(data, Photos) and any(getattr(person, label) is not None for person in data.people)
+
+    body = bodies.of()
+    parts = [f"guide: {guide}" + " (the data's own detections)" * (guide == "noisy" and has("detected"))]
+    if isinstance(data, Mocap) or has("pose") or has("joints"):
+        source = f"the skeleton of {body.name}" if bodies.regressor is None else "the Human3.6M regressor"
+        truth = (
+            "rendered bodies" if isinstance(data, Mocap) else "measured joints" if has("joints") else "labelled bodies"
+        )
+        parts.append(f"MPJPE: 14 LSP joints of {source}, root pelvis, mm, against {truth}")
+    if isinstance(data, Mocap) or has("pose"):
+        parts.append(f"MPVPE: {body.vertex_count} vertices, root the body's pelvis")
+    if isinstance(data, Photos) and has("pose"):
+        genders = {person.gender if person.gender in bodies else "neutral" for person in data.people}
+        parts.append(f"true bodies: {'/'.join(sorted(genders))}" + ", at the mean shape" * (not has("betas")))
+    if isinstance(data, Mocap) or has("keypoints"):
+        parts.append("PCK: the labelled ones of COCO's 17 keypoints, no root alignment, over the box's longer side")
+    return "; ".join(parts)
