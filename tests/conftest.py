@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Set before torch loads. One thread keeps parallel tests from fighting over the cores.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("QUARTET_TEST_GPUS", "")
+if Path("/sys/class/net/lo").exists():
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests leave the user's cache alone. Parallel test processes share one."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["QUARTET_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """The folder of real sample data, with depth/, polygons/, hmr/ and reconstruction/ in it."""
+    if not os.environ.get("QUARTET_SAMPLES"):
+        pytest.skip("QUARTET_SAMPLES is not set")
+    return Path(os.environ["QUARTET_SAMPLES"]).resolve()
