@@ -13,6 +13,7 @@ docs/polygons.md has the data layouts and the method.
 """
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -45,7 +46,8 @@ from tasks.polygons.metrics import HEADLINE, crop_iou, score_baseline, score_til
 from tasks.polygons.model import FrameFieldNet, ModelConfig
 from tasks.polygons.pictures import overview, tile_panels, tile_sheet
 from tasks.polygons.polygonize import Buildings, PolygonizeConfig, polygonize
-from tasks.polygons.scenes import Scene, find_scenes, hold_out, own_split
+from tasks.polygons.scenes import Scene, any_building, find_scenes
+from tasks.polygons.splits import hold_out, own_split, without
 from tasks.polygons.survey import sample_crops, survey
 from tasks.vision.files import output_stems
 from tasks.vision.images import write_image
@@ -115,11 +117,13 @@ class Config(BaseConfig):
     """The default pixel size is no finer than this. More detail costs time, and a crop would hold less of a house."""
     image_pixel_size: float | None = None
     """Metres per pixel of the images that have no georeference."""
+    val_megapixels: float = 20.0
+    """In training, a larger validation set is scored on an even sample of this size; 0 for all, as in `eval`."""
 
     def validate(self) -> None:
         super().validate()
         self.require_at_least(1e-3, "pixel_size", "image_pixel_size")
-        self.require_at_least(0, "finest_pixel_size", *(f"loss.{name}" for name in asdict(self.loss)))
+        self.require_at_least(0, "finest_pixel_size", "val_megapixels", *(f"loss.{name}" for name in asdict(self.loss)))
         self.require_at_least(0, "crops.jitter", "crops.seek_buildings")
         self.require_at_least(1, "crops.zoom")
         self.require_at_least(16, "crops.size")
@@ -131,6 +135,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
         "model": {"backbone": "tiny", "widths": (96, 64, 48, 24)},
         "crops.size": 64,
+        "tiles.views": 1,
         "max_steps": 1500,
         "eval_every": 500,
         "backbone_lr_scale": 1.0,
@@ -139,8 +144,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "model": {"backbone": "resnet101", "widths": (512, 256, 256, 128, 64), "full_width": 32},
         "crops": {"size": 320, "zoom": 1.4, "seek_buildings": 0.0},
         "loss": {"align": 1.0, "align90": 0.2, "dice": 0.2, "gap_boost": 10.0, "calibration_batches": 25},
-        "tiles": {"size": 1024, "overlap": 200},
+        "tiles": {"size": 1024, "overlap": 200, "views": 1},
         "finest_pixel_size": 0.0,
+        "val_megapixels": 0.0,
         "epochs": 47,
         "batch_size": 40,
         "learning_rate": 1e-3,
@@ -167,8 +173,11 @@ def load_data(cfg: Config) -> tuple[list[Scene], dict[str, list[Scene]]]:
     """The training scenes, and the validation scenes by name."""
     splits = [own_split(path) for path in cfg.data or [demo_folder()]]
     scenes = read_scenes([train_part for train_part, _ in splits], cfg)
+    if not any_building(scenes):
+        raise UserError("The training labels hold no building. Check that --data has the right label files.")
     if cfg.val_data:
-        return scenes, load_val_scenes(cfg)
+        val_scenes = load_val_scenes(cfg)
+        return without(scenes, [scene for part in val_scenes.values() for scene in part]), val_scenes
     if val_parts := [val_part for _, val_part in splits if val_part]:
         log.info(f"Validating on the data's own split: {', '.join(map(str, val_parts))}")
         return scenes, {"val": read_scenes(val_parts, cfg)}
@@ -225,13 +234,13 @@ def evaluate(model: FrameFieldNet, tiles: Tiles, cfg: Config, accelerator: Accel
     """Scores of the maps and the polygons. The baseline calls each tile one building, with walls along the axes."""
     scored = []
     for (tile,) in eval_batches(tiles, cfg, accelerator, collate=list):
-        maps = predict_maps(model, tile.image, tile.valid, cfg.tiles.flip_and_turn)
+        maps = predict_maps(model, tile.image, tile.valid, cfg.tiles.views)
         scored.append((score_tile(tile, maps, polygonize(maps, cfg.polygonize)), score_baseline(tile)))
     everyone = [pair for part in ranks.gather(scored) for pair in part]
     scores, baseline = map(summarise, zip(*everyone, strict=True))
     protocol = (
-        f"{cfg.polygonize.method} on tiles of up to {cfg.tiles.size} px{', flipped and turned' * cfg.tiles.flip_and_turn}; "
-        "lengths in the network's pixels, angles in degrees; AP with no cap on detections"
+        f"{len(everyone)} of {tiles.total} tiles of up to {cfg.tiles.size} px, {cfg.tiles.views} x flip and turn, "
+        f"{cfg.polygonize.method}, AP on all detections"
     )
     return {"count": len(everyone), "protocol": protocol, **scores, **{f"baseline/{k}": baseline[k] for k in HEADLINE}}
 
@@ -242,8 +251,8 @@ def draw(model: FrameFieldNet, sets: dict[str, Tiles], cfg: Config, accelerator:
     sheets = {}
     for name, tiles in sets.items() if accelerator.is_main_process else ():
         rows = []
-        for tile in readable_samples(tiles, range(0, len(tiles), -(-len(tiles) // 3))):
-            maps = predict_maps(model, tile.image, tile.valid, cfg.tiles.flip_and_turn)
+        for tile in readable_samples(tiles, range(0, len(tiles), math.ceil(len(tiles) / (1 if cfg.dry_run else 3)))):
+            maps = predict_maps(model, tile.image, tile.valid, cfg.tiles.views)
             rows.append(tile_panels(tile, maps, polygonize(maps, cfg.polygonize).polygons))
         if rows:
             sheets[name] = tile_sheet(rows)
@@ -253,7 +262,7 @@ def draw(model: FrameFieldNet, sets: dict[str, Tiles], cfg: Config, accelerator:
 def train(cfg: Config, accelerator: Accelerator) -> None:
     scenes, val_scenes = load_data(cfg)
     imagery = measure_imagery(scenes, cfg)
-    val_sets = {name: Tiles(part, imagery, cfg.tiles.size) for name, part in val_scenes.items()}
+    val_sets = {name: Tiles(part, imagery, cfg.tiles.size, cfg.val_megapixels) for name, part in val_scenes.items()}
     sampler = Sampler([Crops(scenes, imagery, cfg.crops, with_gaps=cfg.loss.gap_boost > 0)], cfg)
     model = FrameFieldNet(cfg.model, len(imagery.bands))
     optimizer = make_optimizer(model, cfg)

@@ -10,7 +10,7 @@ import shapely
 import torch
 import torch.nn.functional as F
 
-from tasks.polygons.imagery import Imagery, View, Window
+from tasks.polygons.imagery import Imagery, View, Window, cache_if_they_fit
 from tasks.polygons.labels import clip
 from tasks.polygons.scenes import Scene
 from tasks.polygons.targets import Segments, draw_gaps, draw_targets, mean_inside
@@ -36,6 +36,7 @@ class Crops:
     def __init__(self, scenes: Sequence[Scene], imagery: Imagery, cfg: CropConfig, with_gaps: bool = False) -> None:
         self.scenes, self.cfg, self.with_gaps = scenes, cfg, with_gaps
         self.views = [View(scene.raster, imagery) for scene in scenes]
+        cache_if_they_fit(self.views)
         self.regions = np.array([_region(scene, view) for scene, view in zip(scenes, self.views, strict=True)])
         areas = (self.regions[:, 2:] - self.regions[:, :2]).prod(axis=1)
         self.ends = np.ceil(areas / cfg.size**2).clip(min=1).astype(int).cumsum()
@@ -82,15 +83,22 @@ class Tile:
 
 
 class Tiles:
-    """Scenes cut into equal tiles of at most `size` pixels a side, so that scoring never holds a large raster."""
+    """Scenes cut into equal tiles of at most `size` pixels a side, so that scoring never holds a large raster.
 
-    def __init__(self, scenes: Sequence[Scene], imagery: Imagery, size: int) -> None:
-        self.windows: list[tuple[Scene, View, Window]] = []
+    If they hold more than `megapixels`, an evenly spread part of them is kept.
+    """
+
+    def __init__(self, scenes: Sequence[Scene], imagery: Imagery, size: int, megapixels: float = 0) -> None:
+        self.windows: list[tuple[Scene, View, Window, cache_if_they_fit]] = []
         for scene in scenes:
             view = View(scene.raster, imagery)
             left, top, right, bottom = _region(scene, view)
             rows, cols = _cuts(top, bottom, size), _cuts(left, right, size)
             self.windows += [(scene, view, (x0, y0, x1, y1)) for y0, y1 in rows for x0, x1 in cols]
+        self.total = len(self.windows)
+        if megapixels:
+            pixels = sum((x1 - x0) * (y1 - y0) for _, _, (x0, y0, x1, y1) in self.windows)
+            self.windows = self.windows[:: math.ceil(pixels / (megapixels * 1e6))]
 
     def __len__(self) -> int:
         return len(self.windows)

@@ -1,7 +1,7 @@
 """From rasters as they are to the input of the network: the same bands, value range and pixel size for all."""
 
 import logging
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -39,9 +39,9 @@ class Imagery:
     ) -> "Imagery":
         """8-bit values keep their range; others, which fill little of theirs, are stretched between percentiles."""
         sample = rasters[:: max(1, len(rasters) // 32)]
-        dtype = max(sorted({raster.dtype for raster in sample}), key=[raster.dtype for raster in sample].count)
+        dtype = Counter(raster.dtype for raster in sample).most_common(1)[0][0]
         sample = [raster for raster in sample if raster.dtype == dtype]
-        bands = tuple(bands or max((raster.colour_bands for raster in sample), key=len))
+        bands = tuple(bands) or Counter(raster.colour_bands for raster in sample).most_common(1)[0][0]
         if dtype == "uint8":
             return cls(bands, dtype, (0.0,) * len(bands), (255.0,) * len(bands), pixel_size)
         values = np.concatenate([_some_values(raster, _bands_of(raster, bands)) for raster in sample], axis=1)
@@ -56,7 +56,9 @@ class Imagery:
 
     @classmethod
     def from_json(cls, facts: dict) -> "Imagery":
-        return cls(**{key: tuple(value) if isinstance(value, list) else value for key, value in facts.items()})
+        return cls(
+            tuple(facts["bands"]), facts["dtype"], tuple(facts["low"]), tuple(facts["high"]), facts["pixel_size"]
+        )
 
     def __str__(self) -> str:
         size = f"{self.pixel_size:.3g} m per pixel" if self.pixel_size else "pixel size unknown"
@@ -77,17 +79,18 @@ class View:
         self.raster = raster
         self.bands = _bands_of(raster, imagery.bands)
         self.shape = _resampled_shape(raster, imagery.pixel_size)
+        self.read_whole = raster.is_photo or self.shape[0] * self.shape[1] <= SMALL_PIXELS
         self.scale = np.divide(self.shape, raster.shape)[::-1]  # x, y
         if (raster.dtype == "uint8") != (imagery.dtype == "uint8") or raster.dtype[0] != imagery.dtype[0]:
             warn_once(f"The model knows {imagery.dtype} values: each {raster.dtype} image is scaled by its own range.")
-            imagery = replace(imagery, **_range_of(raster, self.bands))
+            imagery = Imagery.measure([raster], self.bands)
         low, high = np.array([imagery.low, imagery.high], np.float32)[..., None, None]
         self._centre, self._gain = low + MEAN * (high - low), 1 / (STD * (high - low))
 
     def read(self, window: Window) -> tuple[np.ndarray, np.ndarray]:
         """A window inside the image: normalised pixels (bands, H, W), 0 where not `valid` (H, W)."""
         left, top, right, bottom = window
-        if self.raster.is_photo or self.shape[0] * self.shape[1] <= SMALL_PIXELS:
+        if self.read_whole:
             pixels, valid = (whole[..., top:bottom, left:right] for whole in self._whole())
         else:
             x0, y0, x1, y1 = np.minimum(np.divide(window, np.tile(self.scale, 2)), np.tile(self.raster.box[2:], 2))
@@ -95,8 +98,10 @@ class View:
         return self.normalise(pixels, valid), valid
 
     def normalise(self, pixels: np.ndarray, valid: np.ndarray) -> np.ndarray:
-        pixels = (np.where(valid, pixels, self._centre).astype(np.float32, copy=False) - self._centre) * self._gain
-        return pixels.clip(-4, 6, out=pixels)  # a glint or a radar spike must not swamp the network
+        image = (pixels if valid.all() else np.where(valid, pixels, self._centre)).astype(np.float32)
+        image -= self._centre
+        image *= self._gain
+        return image.clip(-4, 6, out=image)  # a glint or a radar spike must not swamp the network
 
     def to_file_pixels(self, polygons: np.ndarray) -> np.ndarray:
         return shapely.transform(polygons, lambda xy: xy / self.scale)
@@ -111,6 +116,14 @@ class View:
 
 
 _decoded: OrderedDict[View, tuple[np.ndarray, np.ndarray]] = OrderedDict()
+
+
+def cache_if_they_fit(views: Sequence[View]) -> None:
+    """Have even large rasters decoded only once, if all of them fill no more than half of the cache."""
+    sizes = (np.prod(view.shape) * (len(view.bands) * np.dtype(view.raster.dtype).itemsize + 1) for view in views)
+    if sum(sizes) <= CACHE_BYTES / 2:
+        for view in views:
+            view.read_whole = True
 
 
 def to_picture(image: np.ndarray) -> np.ndarray:
@@ -159,11 +172,6 @@ def _resampled_shape(raster: Raster, pixel_size: float | None) -> Shape:
         return raster.shape
     height, width = np.maximum(np.rint(scale * raster.shape), 1)
     return int(height), int(width)
-
-
-def _range_of(raster: Raster, bands: tuple[int, ...]) -> dict:
-    own = Imagery.measure([raster], bands)
-    return {"low": own.low, "high": own.high}
 
 
 def _some_values(raster: Raster, bands: tuple[int, ...], side: int = 128) -> np.ndarray:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Literal
 
 import numpy as np
 import shapely
@@ -18,6 +19,8 @@ from tasks.polygons.rasters import Shape
 
 CONTEXT = 64  # px of maps that a building needs above and below it to come out as it would from the whole image
 MAX_BUILDING = 2048  # px; anything taller is cut, so that memory stays bounded
+# (mirrored, quarter turns). The half turn comes second: it cancels any shift that the network has learnt.
+VIEWS = ((False, 0), (False, 2), (True, 1), (True, 3), (False, 1), (False, 3), (True, 0), (True, 2))
 
 Reader = Callable[[Window], tuple[np.ndarray, np.ndarray]]  # to normalised pixels and their validity
 
@@ -28,8 +31,8 @@ class TileConfig:
     """Largest side of the tiles that large images are scored and predicted in, in pixels."""
     overlap: int = 128
     """How far neighbouring tiles overlap in prediction. They are blended there."""
-    flip_and_turn: bool = False
-    """Average the maps over the 8 flips and quarter turns of each tile, at 8 times the cost."""
+    views: Literal[1, 2, 4, 8] = 4
+    """Average the maps over this many flips and turns of each tile. Each costs one pass of the network."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.overlap <= self.size // 2 or self.size < 32:
@@ -37,20 +40,19 @@ class TileConfig:
 
 
 @torch.no_grad()
-def predict_maps(model: nn.Module, image: np.ndarray, valid: np.ndarray, flip_and_turn: bool = False) -> np.ndarray:
+def predict_maps(model: nn.Module, image: np.ndarray, valid: np.ndarray, views: int = 1) -> np.ndarray:
     """The maps (6, H, W) of one tile (bands, H, W). They are 0 where it has no data."""
     if not valid.any():
         return np.zeros((6, *valid.shape), np.float32)
 
-    def forward(images: Tensor, quarters: int) -> Tensor:
-        logits, field = model(images.rot90(quarters, (-2, -1)))
-        return turn(torch.cat([logits.sigmoid(), field], dim=1), -quarters)
-
     images = torch.from_numpy(image)[None].to(next(model.parameters()).device)
-    if flip_and_turn:
-        maps = torch.cat([forward(images, k) + mirror(forward(images.flip(-1), k)) for k in range(4)]).mean(0) / 2
-    else:
-        maps = forward(images, 0)[0]
+
+    def seen(mirrored: bool, quarters: int) -> Tensor:
+        logits, field = model((images.flip(-1) if mirrored else images).rot90(quarters, (-2, -1)))
+        maps = turn(torch.cat([logits.sigmoid(), field], dim=1), -quarters)
+        return mirror(maps) if mirrored else maps
+
+    maps = torch.cat([seen(*view) for view in VIEWS[:views]]).mean(0)
     return maps.nan_to_num().cpu().numpy() * valid
 
 
@@ -63,9 +65,7 @@ def predict_strips(model: nn.Module, read: Reader, shape: Shape, cfg: TileConfig
         total[:, : carried.shape[1]] = carried
         for left, right in _spans(width, cfg):
             weight = np.outer(_depth(bottom - top), _depth(right - left))
-            total[:6, :, left:right] += weight * predict_maps(
-                model, *read((left, top, right, bottom)), cfg.flip_and_turn
-            )
+            total[:6, :, left:right] += weight * predict_maps(model, *read((left, top, right, bottom)), cfg.views)
             total[6, :, left:right] += weight
         finished, carried = total[:, : next_top - top], total[:, next_top - top :].copy()
         finished[:6] /= finished[6]

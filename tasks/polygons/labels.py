@@ -38,7 +38,7 @@ class Outlines:
 
 
 class MaskOutlines:
-    """An image's buildings as a mask file, traced window by window. Non-zero is building."""
+    """An image's buildings as a mask file, traced whole or, if a large TIFF, by window. Non-zero is building."""
 
     MARGIN = 16  # px traced beyond a window, so that its border is not taken for a wall
 
@@ -47,7 +47,7 @@ class MaskOutlines:
 
     def near(self, box: Box) -> np.ndarray:
         height, width = self.mask.shape
-        if height * width <= 1024 * 1024:
+        if self.mask.is_photo or height * width <= 2048 * 2048:
             polygons = _trace_file(self.mask, 0, 0, width, height)
             return polygons[shapely.intersects(shapely.envelope(polygons), shapely.box(*box))]
         grown = np.add(box, np.multiply([-1, -1, 1, 1], self.MARGIN))
@@ -150,13 +150,14 @@ def _midpoints(ring: shapely.LinearRing) -> np.ndarray:
 def _trace_file(mask: Raster, left: int, top: int, right: int, bottom: int) -> np.ndarray:
     if right <= left or bottom <= top:
         return NO_POLYGONS
+    is_lossy = mask.path.suffix.lower() in (".jpg", ".jpeg")
     if mask.is_photo:
         values = np.atleast_3d(read_values(mask.path))[top:bottom, left:right]
         values = values[..., : 1 if values.shape[2] == 2 else 3].max(axis=2)  # alpha is no label
     else:
         with open_dataset(mask.path) as dataset:
             values = dataset.read(mask.colour_bands, window=((top, bottom), (left, right))).max(axis=0)
-    is_lossy = mask.path.suffix.lower() in (".jpg", ".jpeg")
+            is_lossy |= dataset.profile.get("compress") == "jpeg"
     return shapely.transform(trace_mask(values > (127 if is_lossy else 0)), lambda xy: np.add(xy, (left, top)))
 
 
@@ -176,7 +177,7 @@ def _ring(xy: np.ndarray) -> np.ndarray:
 
 
 def _feature_polygons(feature: Any, notes: Notes) -> list[shapely.Polygon]:
-    geometry = feature.get("geometry", feature) if isinstance(feature, dict) else None
+    geometry: Any = feature.get("geometry", feature) if isinstance(feature, dict) else None
     kind = geometry.get("type", "Feature") if isinstance(geometry, dict) else "Feature"
     if kind == "Feature" or not (geometry.get("coordinates") or geometry.get("geometries")):
         notes["features with no geometry skipped"] += 1

@@ -64,7 +64,7 @@ def draw_polygons(photo: np.ndarray, polygons: np.ndarray, colour: str, zoom: fl
     return np.asarray(canvas)
 
 
-def draw_field(photo: np.ndarray, maps: np.ndarray, zoom: float, spacing: int = 8) -> np.ndarray:
+def draw_field(photo: np.ndarray, maps: np.ndarray, zoom: float, spacing: int = 10) -> np.ndarray:
     """A cross for the two directions, every `spacing` pixels, wherever the field has any."""
     canvas = _canvas(photo, zoom)
     pen = ImageDraw.Draw(canvas)

@@ -19,6 +19,7 @@ from tasks.polygons.simplify import simplify_at_corners
 from tasks.polygons.walls import Walls, building_faces, clamp, trace_contours, trace_skeleton, walls_around
 
 VERTEX_SPACING = 2.0  # px
+FIELD_REACH = 2.0  # the |f|² beyond which the field lets go of an edge: one that is far off would make saw teeth
 FIRST_STEP, LAST_STEP = 0.25, 0.025  # px: RMSprop's rate
 # The weights of the data, field and length energies at the start, the middle and the end of the fit.
 ENERGY_WEIGHTS = ((1.0, 0.3, 0.1), (0.0, 0.1, 0.1), (0.1, 0.01, 0.005))
@@ -76,7 +77,9 @@ def polygonize(maps: np.ndarray, cfg: PolygonizeConfig) -> Buildings:
 def fit_to_field(walls: Walls, maps: np.ndarray, level: float, steps: int) -> np.ndarray:
     """Move the vertices down three energies by RMSprop. The gradients are written out, for speed.
 
-    data: (interior - level)² at each vertex.  length: |e|² and field: |f(e / |e|)|² for each edge e.
+    data    (interior - level)² at each vertex
+    length  |e|² for each edge e
+    field   |f(e / |e|)|² for each edge, levelling off at FIELD_REACH
     """
     interior, points = maps[INTERIOR], walls.points
     height, width = interior.shape
@@ -107,7 +110,8 @@ def fit_to_field(walls: Walls, maps: np.ndarray, level: float, steps: int) -> np
         z = edges / lengths
         z2 = z * z
         c0, c2 = coefficients_at(maps, points[tail] + edges / 2)
-        by_angle = 2 * (np.conj(z2 * (z2 + c2) + c0) * 1j * z2 * (4 * z2 + 2 * c2)).real
+        f = z2 * (z2 + c2) + c0
+        by_angle = 2 * (f.conj() * 1j * z2 * (4 * z2 + 2 * c2)).real * np.exp(-(np.abs(f) ** 2) / FIELD_REACH)
         gradient = (
             data_weight * 2 * (value - level) * slope * on_outline
             + field_weight * sum_at_vertices(by_angle * 1j * z / lengths)

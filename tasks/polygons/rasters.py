@@ -44,10 +44,10 @@ class Raster:
 
     def to_world(self, xy: np.ndarray) -> np.ndarray:
         """Pixel coordinates (N, 2) in the raster's CRS."""
-        return np.column_stack(self.transform * tuple(xy.T))
+        return _apply(self.transform, xy)
 
     def to_pixels(self, xy: np.ndarray) -> np.ndarray:
-        return np.column_stack(~self.transform * tuple(xy.T))
+        return _apply(~self.transform, xy)
 
     def to_lon_lat(self, xy: np.ndarray) -> np.ndarray:
         return reproject(self.to_world(xy), self.crs, LON_LAT)
@@ -63,7 +63,7 @@ class Raster:
                 photo = ImageOps.exif_transpose(image)
                 photo = photo.convert("RGBA" if photo.has_transparency_data else "RGB")
                 channels = np.asarray(photo.resize(shape[::-1], Image.Resampling.BICUBIC, box)).transpose(2, 0, 1)
-            pixels = channels[[band - 1 for band in bands]]
+            pixels = np.ascontiguousarray(channels[[band - 1 for band in bands]])
             valid = channels[3] > 0 if len(channels) == 4 else np.ones(shape, bool)
         else:
             from rasterio.enums import Resampling
@@ -106,7 +106,7 @@ def open_dataset(path: Path) -> Iterator[Any]:
     import rasterio
 
     try:
-        # GDAL would otherwise cache up to 5% of the machine's memory, and write statistics beside the input.
+        # GDAL would otherwise cache up to 5% of the machine's memory.
         with warnings.catch_warnings(), rasterio.Env(GDAL_CACHEMAX=128 * 2**20):
             warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
             with rasterio.open(path.absolute()) as dataset:
@@ -128,6 +128,11 @@ def reproject(xy: np.ndarray, source: Any, target: Any) -> np.ndarray:
         return np.concatenate([reproject(half, source, target) for half in np.array_split(xy, 2)])
 
 
+def _apply(transform: Any, xy: np.ndarray) -> np.ndarray:
+    a, b, c, d, e, f = transform[:6]
+    return np.column_stack([a * xy[:, 0] + b * xy[:, 1] + c, d * xy[:, 0] + e * xy[:, 1] + f])
+
+
 def _needs_gdal(path: Path) -> bool:
     """True for formats and bit depths that Pillow mangles, and for photos with a georeference beside them."""
     suffix = path.suffix.lower()
@@ -136,13 +141,14 @@ def _needs_gdal(path: Path) -> bool:
     if suffix in GDAL_SUFFIXES or any(sidecar.exists() for sidecar in sidecars):
         return True
     with open_image(path) as image:
-        return image.mode.startswith(("I", "F")) or any("16" in str(tile[3]) for tile in image.tile)
+        stored_as = str([tile[3] for tile in getattr(image, "tile", [])])  # 16-bit colour opens as mode RGB too
+        return image.mode.startswith(("I", "F")) or ";16" in stored_as
 
 
 def _ground_size(path: Path, transform: Any, crs: Any, shape: Shape) -> tuple[float, float]:
     """Measured at the centre: pixels in degrees are not square, and Web Mercator's metres are not true ones."""
     x, y = shape[1] / 2, shape[0] / 2
-    lon_lat = reproject(np.array([transform * point for point in ((x, y), (x, y + 1), (x + 1, y))]), crs, LON_LAT)
+    lon_lat = reproject(_apply(transform, np.array([(x, y), (x, y + 1), (x + 1, y)])), crs, LON_LAT)
     if not np.isfinite(lon_lat).all() or abs(lon_lat[0, 1]) > 90:
         raise UserError(f"{path} lies off the Earth in its own CRS, {crs}. Assign it the right CRS.")
     east, north = ((lon_lat[1:] - lon_lat[0] + 180) % 360 - 180).T
@@ -152,7 +158,7 @@ def _ground_size(path: Path, transform: Any, crs: Any, shape: Shape) -> tuple[fl
 
 def _blank(pixels: np.ndarray) -> np.ndarray:
     """Undeclared nodata: patches that are 0 in every band. Lone black pixels are just shadow."""
-    zero = ~pixels.any(axis=0)
+    zero: Any = ~pixels.any(axis=0)
     if not zero.any():
         return zero
     from scipy.ndimage import maximum_filter, minimum_filter

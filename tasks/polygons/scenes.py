@@ -1,4 +1,4 @@
-"""Finding images and their labels in folders as people have them, and holding some out for validation."""
+"""Finding images and their labels in folders as people have them."""
 
 import logging
 import re
@@ -23,7 +23,6 @@ LABEL_SUFFIXES = (".geojson", ".json")
 MASK_FOLDERS = ("gt", "mask", "masks", "label", "labels", "annotations")
 MASK_ENDING = re.compile(r"[_.-](mask|gt|label)$", re.IGNORECASE)
 SPACENET_PRODUCTS = ("rgb-pansharpen", "ps-rgb", "mul-pansharpen", "ps-ms", "pan", "mul", "ms")  # best first
-HELD_OUT_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -40,14 +39,6 @@ class _Files:
     images: list[Path] = field(default_factory=list)
     masks: list[Path] = field(default_factory=list)
     labels: list[Path] = field(default_factory=list)
-
-
-def own_split(folder: Path) -> tuple[Path, Path | None]:
-    """A data set's train and validation folders. A folder with no `train` inside is all training data."""
-    parts = {part.name.lower(): part for part in list_folders(folder)}
-    if "train" not in parts:
-        return folder, None
-    return parts["train"], next((parts[name] for name in ("val", "valid", "validation") if name in parts), None)
 
 
 def find_scenes(paths: Sequence[Path], need_labels: bool = True, pixel_size: float | None = None) -> list[Scene]:
@@ -67,29 +58,8 @@ def find_scenes(paths: Sequence[Path], need_labels: bool = True, pixel_size: flo
     return [replace(s, raster=replace(s.raster, pixel_size=s.raster.pixel_size or size)) for s in scenes]
 
 
-def hold_out(scenes: list[Scene]) -> tuple[list[Scene], list[Scene], str]:
-    """Training scenes, validation scenes that share no pixel with them, and a description of the choice."""
-    count = max(1, round(HELD_OUT_SHARE * len(scenes)))
-    towns = [re.fullmatch(r"(austin|chicago|kitsap|tyrol-w|vienna)(\d+)", s.raster.path.stem) for s in scenes]
-    usual = [bool(town and int(town[2]) <= 5) for town in towns]
-    if all(towns) and 0 < sum(usual) < len(scenes):
-        train, val = ([s for s, is_val in zip(scenes, usual, strict=True) if is_val == side] for side in (False, True))
-        return train, val, "tiles 1 to 5 of each town"
-    if len(scenes) >= 3 and all(scene.raster.crs for scene in scenes):
-        ground = np.array([shapely.Polygon(s.raster.to_lon_lat(s.raster.corners())) for s in scenes])
-        order = np.argsort(-shapely.bounds(ground)[:, 3], kind="stable")
-        held = shapely.union_all(ground[order[:count]])
-        apart = shapely.area(shapely.intersection(ground, held)) < 1e-3 * shapely.area(ground)
-        if apart.any():
-            train = [scene for scene, is_apart in zip(scenes, apart, strict=True) if is_apart]
-            left_out = len(scenes) - count - len(train)
-            note = f", leaving out {left_out} more that overlap them" if left_out else ""
-            return train, [scenes[i] for i in order[:count]], f"the {count} northernmost images{note}"
-    elif len(scenes) >= 3:
-        return scenes[:-count], scenes[-count:], f"the last {count} images"
-    train = [replace(scene, rows=(HELD_OUT_SHARE, 1.0)) for scene in scenes]
-    val = [replace(scene, rows=(0.0, HELD_OUT_SHARE)) for scene in scenes]
-    return train, val, f"the top {HELD_OUT_SHARE:.0%} of each image"
+def any_building(scenes: list[Scene]) -> bool:
+    return any(scene.labels and len(scene.labels.near(scene.raster.box)) for scene in scenes)
 
 
 def _list(path: Path) -> _Files:
@@ -138,6 +108,8 @@ def _read(source: object, files: _Files, need_labels: bool) -> list[Scene]:
 
     if cocos:
         scenes = [s for item in cocos.items() for s in _coco_scenes(*item, files.images, need_labels, skipped, notes)]
+        if (unlisted := len(files.images) - len(scenes) - len(skipped)) > 0:
+            log.info(f"{source}: the COCO file does not list {unlisted} of the images, which are not used.")
     elif not need_labels:
         scenes = [Scene(raster) for raster in _open_all(files.images, skipped)]
     elif geojsons:
@@ -177,7 +149,7 @@ def _coco_scenes(
         categories = {category["id"]: str(category.get("name")) for category in document.get("categories") or []}
         buildings = [key for key, name in categories.items() if "building" in name.lower()]
         for annotation in document.get("annotations") or []:
-            annotations[str(annotation["image_id"])].append(annotation)
+            annotations[_plain(annotation["image_id"])].append(annotation)
         used = Counter(a.get("category_id") for group in annotations.values() for a in group)
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(
@@ -199,24 +171,29 @@ def _coco_scenes(
             elif not _states_size(record, raster):
                 skipped.add(name, "image's size differs from its COCO record")
             else:
-                chosen = [a for a in annotations[str(image_id)] if a.get("category_id") in buildings]
-                notes["annotations of other categories skipped"] += len(annotations[str(image_id)]) - len(chosen)
+                chosen = [a for a in annotations[_plain(image_id)] if a.get("category_id") in buildings]
+                notes["annotations of other categories skipped"] += len(annotations[_plain(image_id)]) - len(chosen)
                 polygons = [polygon for annotation in chosen for polygon in coco_polygons(annotation, notes)]
                 scenes.append(Scene(raster, Outlines(polygons, raster, notes), image_id, buildings[0] or 0))
-    if need_labels and scenes and annotations and not _any_building(scenes):
+    if need_labels and scenes and annotations and not any_building(scenes):
         raise UserError(f"No annotation in {path} outlines anything in its image. `segmentation` must be in pixels.")
     return scenes
 
 
+def _plain(number: object) -> str:
+    """7, 7.0 and "7" alike."""
+    return str(number).removesuffix(".0")
+
+
 def _states_size(record: dict, raster: Raster) -> bool:
     stated: list[Any] = [record.get("height"), record.get("width")]
-    return all(not said or str(said).removesuffix(".0") == str(n) for said, n in zip(stated, raster.shape, strict=True))
+    return all(not said or _plain(said) == str(n) for said, n in zip(stated, raster.shape, strict=True))
 
 
 def _geojson_scenes(geojsons: list[GeoJson], rasters: list[Raster], skipped: Skipped, notes: Notes) -> list[Scene]:
     own = _pair_by_name([raster.path for raster in rasters], [geojson.path for geojson in geojsons])
     one_each = 2 * len(set(own.values())) > min(len(rasters), len(geojsons)) and len(set(own.values())) == len(own)
-    one_each = one_each and (len(own) > 1 or len(rasters) == 1)
+    one_each = one_each and (len(own) > 1 or rasters[0].transform is None)
     scenes = []
     for raster in rasters:
         if one_each and raster.path not in own:
@@ -229,12 +206,12 @@ def _geojson_scenes(geojsons: list[GeoJson], rasters: list[Raster], skipped: Ski
             scenes.append(Scene(raster, Outlines(polygons, raster, notes)))
 
     filled = [geojson for geojson in geojsons if len(geojson.polygons)]
-    if scenes and filled and not _any_building(scenes):
+    if scenes and filled and not any_building(scenes):
         labels, raster = filled[0], scenes[0].raster
         x, y = shapely.get_coordinates(labels.polygons[0])[0]
         place = "has no georeference"
         if raster.transform:
-            place = "starts at ({:.7g}, {:.7g}) in {}".format(*raster.transform * (0, 0), raster.crs)
+            place = f"starts at ({raster.transform.c:.7g}, {raster.transform.f:.7g}) in {raster.crs}"
         raise UserError(
             f"No label meets any image. The likely cause is the CRS: {labels.path} has ({x:.7g}, {y:.7g}) in "
             f"{labels.crs}, and {raster.path.name} {place}. Export the labels in WGS 84, longitude first, "
@@ -279,7 +256,3 @@ def _own_words(paths: list[Path]) -> list[tuple[str, ...]]:
     names = [re.findall(r"[^\W_]+", path.stem.lower()) for path in paths]
     shared = {word for word in set.intersection(*map(set, names or [[]])) if word.isalpha()}
     return [tuple(word for word in name if word not in shared) or tuple(name) for name in names]
-
-
-def _any_building(scenes: list[Scene]) -> bool:
-    return any(scene.labels and len(scene.labels.near(scene.raster.box)) for scene in scenes)

@@ -64,7 +64,8 @@ def survey(name: str, scenes: Sequence[Scene], tiles: Tiles, crop_size: int) -> 
 
 def sample_crops(crops: Crops, seed: int, count: int = 8) -> np.ndarray:
     """A picture of some training crops and their targets."""
-    rng, samples = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    samples: list[dict[str, np.ndarray]] = []
     while len(samples) < count:
         with suppress(UserError):  # `survey` has named the unreadable images, and made sure that most are readable
             samples.append(crops.sample(int(rng.integers(len(crops))), rng))

@@ -41,7 +41,7 @@ class Segments(NamedTuple):
         """Which sides follow the image's border: those are cuts, not walls."""
         ends = np.stack([self.start, self.end])
         inset = np.stack([ends.real, ends.imag, shape[1] - ends.real, shape[0] - ends.imag])
-        return (inset <= slack).all(axis=1).any(axis=0)
+        return inset.max(axis=1).min(axis=0) <= slack
 
 
 def draw_targets(sides: Segments, walls: Segments, shape: Shape) -> dict[str, np.ndarray]:

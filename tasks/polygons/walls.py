@@ -103,7 +103,7 @@ def building_faces(
     Faces of one arrangement are valid and cannot overlap. A courtyard is a face too: it fails, and stays as a hole.
     """
     frame = shapely.box(0, 0, interior.shape[1], interior.shape[0]).exterior
-    noded = shapely.node(shapely.multilinestrings(np.append(lines, frame)))
+    noded = shapely.union_all(np.append(lines, frame))  # cuts lines where they cross
     faces = shapely.get_parts(shapely.polygonize([noded]))
     scores = mean_inside(faces, interior)
     kept = (scores > level) & (shapely.area(faces) > min_area)
