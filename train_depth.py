@@ -88,10 +88,11 @@ class Config(BaseConfig):
 
     def validate(self) -> None:
         super().validate()
-        self.require_at_least(1, "views.sources", "model.match_stages", "model.match_channels", "model.convs")
+        self.require_at_least(1, "views.sources", "model.stages", "model.match_channels", "model.convs")
         self.require_at_least(2, "model.planes", "model.bins", "model.head_width")
         self.require_at_least(16, "views.pixels", "views.size")
         self.require_at_least(1e-9, "views.angle", "read.depth_scale", "read.pose_scale", "depth_range")
+        self.require_at_least(int(self.model.backbone == "convnext_tiny"), "model.match_stages")
         self.require_at_least(self.model.match_stages, "model.stages")
         for name in ("depth_range", "score_range"):
             if (span := getattr(self, name)) and not span[0] < span[1]:
@@ -106,9 +107,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper": {
         "model": {
             **{"backbone": "resnet50", "stages": 4, "match_stages": 2, "match_channels": 32, "planes": 96},
-            **{"bins": 512, "widths": (64, 128, 256, 512), "convs": 2, "head_width": 256},
+            **{"bins": 512, "widths": (64, 128, 256, 512), "convs": 2, "head_width": 256, "exchange": True},
         },
-        "views": {"published": True, "pixels": 480 * 640},
+        "views": {"published": True, "pixels": 480 * 640, "single_error": 0.05},
         "epochs": 30,
         "batch_size": 12,
         "learning_rate": 1e-4,

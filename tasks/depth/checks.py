@@ -53,7 +53,7 @@ def measure_range(scenes: list[Scene]) -> DepthRange | None:
         return None
     low, typical, high = np.percentile(values, [0.2, 50, 99.8]).tolist()
     cap = max(scene.protocol.high if scene.protocol else np.inf for scene in scenes)
-    return DepthRange(0.8 * low, typical, max(min(1.25 * high, 1.1 * cap), 2 * low))
+    return DepthRange(0.6 * low, typical, max(min(1.25 * high, 1.1 * cap), 2 * low))
 
 
 @dataclass

@@ -21,8 +21,10 @@ class ConvNeXt(nn.Module):
         self.detail = conv_stack(3, 32, 2, stride=2)  # ConvNeXt starts at stride 4, and matching needs stride 2
         self.channels = [32, *network.config.hidden_sizes[:stages]]
 
-    def stage(self, number: int, x: Tensor) -> Tensor:
-        return self.stages[number - 1](x)
+    def extend(self, features: list[Tensor]) -> list[Tensor]:
+        for stage in self.stages[len(features) - 1 :]:
+            features = [*features, stage(features[-1])]
+        return features
 
     def forward(self, images: Tensor, stages: int | None = None) -> list[Tensor]:
         features = [self.detail(images)]

@@ -29,7 +29,7 @@ class ViewConfig:
     """An exact height and width, in place of `pixels`."""
     published: bool = False
     """On KITTI and DDAD, use the paper's full-resolution crops and its fixed source frames."""
-    angle: float = 5.0
+    angle: float = 3.5
     """The angle between the views, seen from the scene, that source frames are chosen for (degrees)."""
     augment: bool = True
     """Random zoom, mirror and colour."""
@@ -37,6 +37,8 @@ class ViewConfig:
     """Share of the training samples whose poses are spoiled, which teaches the gate when to fall back."""
     noise_limit: float = 0.12
     """The largest relative error of those poses."""
+    single_error: float = 0.27
+    """How far the single view's log depth is spoiled before the gate sees it in training; less suits more data."""
 
 
 @dataclass
@@ -198,8 +200,8 @@ class DepthSet:
                 )
                 sample["source_from_reference"] = MIRROR @ sample["source_from_reference"] @ MIRROR
         # Planes that move keep the multi-view branch from learning a scene's depths by heart.
-        sample["sweep_range"] = sample["depth_range"] * np.exp(rng.uniform(-0.25, 0.15, 2) * (1, -1))
-        sample["single_error"] = rng.normal(0, 0.15) + rng.normal(0, 0.15, (3, 4))
+        sample["sweep_range"] = sample["depth_range"] * np.exp(rng.uniform(-0.15, 0.15, 2))
+        sample["single_error"] = cfg.single_error * (0.8 * rng.normal() + 1.3 * rng.normal(size=(4, 6)))
         if rng.random() < cfg.noise_share:
             poses, limit = sample["source_from_reference"], rng.uniform(0, cfg.noise_limit)
             wrecked = rng.random() < 0.15  # tracking was lost

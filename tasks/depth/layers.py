@@ -21,6 +21,11 @@ def resize_like(x: Tensor, like: Tensor) -> Tensor:
     return F.interpolate(x, like.shape[-2:], mode="bilinear")
 
 
+def join(*maps: Tensor) -> Tensor:
+    """Concatenate channels, in the memory layout that convolutions are fastest in."""
+    return torch.cat([x.to(maps[0].dtype) for x in maps], 1).contiguous(memory_format=torch.channels_last)
+
+
 class Decoder(nn.Module):
     """From the coarsest map of a pyramid up to the finest, with a skip from each."""
 

@@ -52,8 +52,10 @@ class SourcePicker:
         else:
             others, sees, angles = self.survey(reference)
             merit = 2 * sees.mean(1) - 0.5 * np.abs(np.log(np.maximum(angles, 1e-4) / angle))
+            if self.scene.ordered:  # poses drift and things move as time passes
+                merit -= 0.3 * np.log(np.abs(others - reference))
             if rng is not None:
-                merit = merit + rng.normal(0, 0.15, len(merit))
+                merit = merit + rng.normal(0, 0.12, len(merit))
             chosen, covered = [], np.zeros(sees.shape[1], bool)
             for _ in range(min(count, len(others))):
                 # Each further view should add what the others miss, and come from the other side in time.

@@ -136,11 +136,13 @@ class ResNet(nn.Module):
         return getattr(self, f"layer{number}")(x)
 
     def forward(self, x: Tensor, stages: int | None = None) -> list[Tensor]:
-        features = [self.stem(x)]
-        x = F.max_pool2d(features[0], 3, 2, 1)
-        for number in range(1, len(self.channels) if stages is None else stages + 1):
-            x = self.stage(number, x)
-            features.append(x)
+        return self.extend([self.stem(x)], stages)
+
+    def extend(self, features: list[Tensor], stages: int | None = None) -> list[Tensor]:
+        """Continue a pyramid that was stopped early."""
+        for number in range(len(features), len(self.channels) if stages is None else stages + 1):
+            x = F.max_pool2d(features[0], 3, 2, 1) if number == 1 else features[-1]
+            features = [*features, self.stage(number, x)]
         return features
 
     def load_pretrained(self, source: str = "auto") -> None:

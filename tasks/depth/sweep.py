@@ -1,0 +1,166 @@
+"""The multi-view branch: a plane sweep, and the network that turns its cost volume into depth."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tasks.depth.geometry import warp
+from tasks.depth.layers import Decoder, Upsampler, conv_block, conv_stack, join, resize_like
+
+SCALES = 4  # the cost volume is also averaged over about 3, 7 and 15 cells
+EMBEDDING = 8  # length of the vectors that say which cells lie on one surface
+
+
+class Matcher(nn.Module):
+    """How well the views agree at each depth of each reference cell."""
+
+    def __init__(self, channels: Sequence[int], length: int) -> None:
+        super().__init__()
+        self.levels = nn.ModuleList(nn.Conv2d(c, 2 * length, 1) for c in channels)
+        self.describe = nn.Conv2d(2 * length, length, 3, padding=1, bias=False, padding_mode="replicate")
+
+    def forward(
+        self, pyramid: list[Tensor], rays: Tensor, planes: Tensor, batch: dict[str, Any]
+    ) -> tuple[Tensor, Tensor]:
+        """[B, D, h, w] each: cosine similarity less its mean over the planes, and the share of sources in sight."""
+        x = self.levels[-1](pyramid[-1])
+        for level, finer in zip(list(self.levels)[-2::-1], pyramid[-2::-1], strict=True):
+            x = level(finer) + resize_like(x, finer)
+        # Features are at stride 2, because a tenth of the depth can be a fifth of a stride-4 cell. Without their
+        # local mean, the faint texture of a dark or plain surface counts as much as a strong one.
+        features = self.describe(F.relu(x)).float()
+        features = features - resize_like(F.avg_pool2d(features, 4, ceil_mode=True), features)
+        reference, *sources = features.contiguous().unflatten(0, (len(rays), -1)).unbind(1)
+        reference = F.normalize(reference[..., ::2, ::2].contiguous(), dim=1, eps=1e-4)
+        total, seen = torch.zeros((), device=rays.device), torch.zeros((), device=rays.device)
+        for view, source in enumerate(sources):
+            camera, pose = batch["intrinsics"][:, view + 1], batch["source_from_reference"][:, view]
+            warped, visible = warp(source, planes.exp(), rays, camera, pose, stride=2)
+            total, seen = total + Cosine.apply(warped, reference) * visible, seen + visible
+        similarity, in_sight = total / seen.clamp(min=1), seen > 0
+        mean = similarity.sum(1, keepdim=True) / in_sight.sum(1, keepdim=True).clamp(min=1)
+        return (similarity - mean) * in_sight, seen / len(sources)
+
+
+class Cosine(torch.autograd.Function):
+    """Cosine of warped features [B, C, D, h, w] with unit ones [B, C, h, w].
+
+    It goes channel by channel. Autograd would make five temporary copies of the largest tensor in the model.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, warped: Tensor, unit: Tensor) -> Tensor:
+        dot, square = torch.zeros_like(warped[:, 0]), torch.full_like(warped[:, 0], 1e-6)
+        for channel, direction in zip(warped.unbind(1), unit[:, :, None].unbind(1), strict=True):
+            dot.addcmul_(channel, direction)
+            square.addcmul_(channel, channel)
+        inverse_length = square.rsqrt()
+        cosine = dot * inverse_length
+        ctx.save_for_backward(warped, unit, inverse_length, cosine)
+        return cosine
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        warped, unit, inverse_length, cosine = ctx.saved_tensors
+        along = grad * inverse_length
+        to_warped = (along[:, None] * unit[:, :, None]).addcmul_(
+            warped, (along * cosine * inverse_length)[:, None], value=-1
+        )
+        return to_warped, torch.stack([(channel * along).sum(1) for channel in warped.unbind(1)], 1)
+
+
+def pool_along_surfaces(volume: Tensor, embedding: Tensor, trust: Tensor) -> Tensor:
+    """Each cell's mean of `volume` over the cells with a like `embedding`, weighted by exp(`trust`): a bilateral filter."""
+    with torch.autocast(volume.device.type, enabled=False):
+        block = max(2, round((volume.shape[2] * volume.shape[3] / 600) ** 0.5))  # bounds the number of keys
+        values, keys, trust = (F.avg_pool2d(x, block, ceil_mode=True).flatten(2) for x in (volume, embedding, trust))
+        logits = torch.baddbmm(trust - keys.square().sum(1, keepdim=True), 2 * embedding.flatten(2).mT, keys)
+        return (values @ logits.softmax(2).mT).view(volume.shape)
+
+
+class MultiView(nn.Module):
+    """Depth from the cost volume. A U-Net decides, cell by cell, which pooling of the costs to believe.
+
+    The costs reach the logits directly: a small network that had to learn that path would ignore the poses. Only with
+    `planes_as_channels` does the U-Net see and vote on single planes, which takes much data not to learn by heart.
+    """
+
+    def __init__(
+        self, context: int, detail: int, widths: Sequence[int], convs: int, head_width: int, planes_as_channels: int
+    ) -> None:
+        super().__init__()
+        self.planes = planes_as_channels
+        self.log_sharpness = nn.Parameter(torch.full((SCALES,), 0.15))
+        self.entry = nn.Conv2d(context + 4 * SCALES + 2 + self.planes, widths[0], 1)
+        self.encoder = nn.ModuleList(
+            conv_stack(inputs, width, convs, stride=2 if level else 1)
+            for level, (inputs, width) in enumerate(zip((widths[0], *widths), widths, strict=False))
+        )
+        self.decoder = Decoder(widths, widths, convs)
+        self.head = conv_block(widths[0], head_width)
+        self.parts = [SCALES + 1, EMBEDDING, 1, 1, 1, self.planes]
+        self.outputs = nn.Conv2d(head_width, sum(self.parts), 1, bias=False)  # a softmax would cancel most of one
+        self.outputs.weight.data[sum(self.parts[:3]) :] *= 0.1
+        self.upsample = Upsampler(widths[0], detail)
+
+    def forward(
+        self,
+        similarity: Tensor,
+        seen: Tensor,
+        planes: Tensor,
+        rays: Tensor,
+        context: Tensor,
+        detail: Tensor,
+        size: torch.Size,
+    ) -> tuple[Tensor, Tensor]:
+        """[B, 3, H, W] of log depth, confidence and peak probability, and the raw volume's log-probabilities."""
+        pooled = [similarity.contiguous(memory_format=torch.channels_last)]
+        for _ in range(SCALES - 1):
+            pooled.append(F.avg_pool2d(pooled[-1], 3, 2, 1, count_include_pad=False))
+        volumes = [similarity, *(enlarge(volume, 2 << level, similarity) for level, volume in enumerate(pooled[1:]))]
+        sharpness = (10 * self.log_sharpness).exp()
+        coarse = (
+            torch.stack([volume * gain for volume, gain in zip(volumes, sharpness, strict=True)]).sum(0).log_softmax(1)
+        )
+
+        inputs = [context, self._cues(volumes, coarse, planes, seen), *([similarity] if self.planes else [])]
+        x, pyramid = self.entry(join(*inputs)), []
+        for level in self.encoder:
+            x = level(x)
+            pyramid.append(x)
+        features = self.decoder(pyramid)
+        outputs = self.outputs(self.head(features)).float().contiguous()
+        mix, embedding, trust, offset, confidence, votes = outputs.split(self.parts, 1)
+
+        volumes.append(pool_along_surfaces(similarity, torch.cat([embedding, 8 * rays[:, :2]], 1), 2 * trust))
+        logits = votes if self.planes else torch.zeros_like(similarity)
+        for volume, weight in zip(volumes, (2 + 2.5 * (mix / 1.25).tanh()).exp().split(1, 1), strict=True):
+            logits = torch.addcmul(logits, volume, weight)
+        probability = logits.softmax(1)
+        log_depth = (probability * planes).sum(1, keepdim=True) + 0.1 * offset
+        maps = torch.cat([log_depth, confidence.sigmoid(), probability.amax(1, keepdim=True).detach()], 1)
+        return self.upsample(maps, features, detail, size), coarse
+
+    @torch.no_grad()
+    def _cues(self, volumes: list[Tensor], coarse: Tensor, planes: Tensor, seen: Tensor) -> Tensor:
+        """What each scale says of a cell and how firmly, in terms that do not depend on the depth itself."""
+        overall = coarse.exp()
+        centre = (overall * planes).sum(1)
+        cues = [(overall * seen).sum(1), seen.mean(1)]
+        for volume in volumes:
+            probability = (20 * volume).softmax(1)
+            mean = (probability * planes).sum(1)
+            spread = (probability * (planes - mean[:, None]).abs()).sum(1)
+            cues += [4 * (mean - centre), 4 * spread, 4 * volume.amax(1), 4 * (overall * volume).sum(1)]
+        return torch.stack(cues, 1)
+
+
+def enlarge(volume: Tensor, factor: int, like: Tensor) -> Tensor:
+    """Undo strided pooling, in which cell i lies over cell `factor` x i."""
+    height, width = volume.shape[-2:]
+    padded = F.pad(volume, (0, 1, 0, 1), mode="replicate")
+    large = F.interpolate(padded, (factor * height + 1, factor * width + 1), mode="bilinear", align_corners=True)
+    return large[..., : like.shape[2], : like.shape[3]].contiguous()
