@@ -21,15 +21,16 @@ def window_count(clip_length: int, size: int) -> int:
 def sweep_window(clip_length: int, size: int, step: int, stride: int = 1) -> range:
     """The window at `step` of a sweep forward and back through the clip: 3 windows start at 0 1 2 2 1 0 0 1 ...
 
-    A stride that shares a factor with the period would keep to a few windows for ever, so each time such a sweep
-    closes its cycle it moves on by one. Any stride thus visits every window twice per period.
+    A stride that shares a factor above 2 with the period would keep to a few windows for ever, so such a sweep moves
+    on by one each time it closes its cycle. Any stride thus visits every window twice per period.
     """
     if stride < 1:
         raise UserError(f"The stride of a frame sweep must be at least 1, not {stride}.")
     count = window_count(clip_length, size)
     period = 2 * count
-    cycles = step // (period // gcd(stride, period))
-    phase = (step * stride + cycles) % period
+    shared = gcd(stride, period)
+    drift = step // (period // shared) % shared if shared > 2 else 0
+    phase = (step * stride + drift) % period
     start = phase if phase < count else period - 1 - phase
     return range(start, start + size)
 

@@ -44,7 +44,7 @@ def permuted(index: int, size: int, key: int) -> int:
     half = max(2, ((size - 1).bit_length() + 1) // 2)
     low = (1 << half) - 1
     while True:
-        for turn in range(4):
+        for turn in range(8):
             index = (index & low) << half | (index >> half) ^ _mix(key + turn, index & low) & low
         if index < size:
             return index

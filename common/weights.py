@@ -74,7 +74,7 @@ class Weights:
         misfits = {
             "missing from the file": [key for key in own if key not in self.tensors],
             "not in the model": [key for key in self.tensors if key not in own],
-            "of another shape": [key for key in self.tensors if key in own and key not in fitting],
+            "of another shape": sorted(key for key in self.tensors if key in own and key not in fitting),
         }
         report = "; ".join(
             f"{len(keys)} {kind} ({', '.join(keys[: 3 if strict else None])})" for kind, keys in misfits.items() if keys

@@ -23,3 +23,11 @@ def samples():
     if not os.environ.get("QUARTET_SAMPLES"):
         pytest.skip("QUARTET_SAMPLES is not set")
     return Path(os.environ["QUARTET_SAMPLES"]).resolve()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep the tests that share a trained run in one process: those of a module, or of a module and a script."""
+    for item in items:
+        script = getattr(item, "callspec", None) and item.callspec.params.get("script")
+        item.add_marker(pytest.mark.xdist_group(f"{item.module.__name__}.{script or 'all'}"))

@@ -1,0 +1,83 @@
+"""The real launchers, in fresh interpreters."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+
+from common.checkpoints import list_checkpoints, verify
+from tests.cli import ROOT, free_port, metric_rows, results, wait_until
+from tests.depth.tiny import TINY_MODEL, write_data
+
+ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master_addr", "127.0.0.1"]
+
+
+@contextmanager
+def launched(launcher, folder, *args):
+    if not (folder / "data").exists():
+        write_data(folder / "data", 3)
+    data = ["--data", folder / "data" / "train", "--val_data", folder / "data" / "val", *TINY_MODEL]
+    command = [*launcher, ROOT / "train_depth.py", *data, "--output_dir", folder / "run", "--log_every", 1, *args]
+    environment = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
+    with (folder / "output.txt").open("a") as output:
+        process = psutil.Popen(
+            list(map(str, command)), env=environment, stdout=output, stderr=subprocess.STDOUT, start_new_session=True
+        )
+    try:
+        yield process
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for member in (*process.children(recursive=True), process):
+                member.kill()
+        print((folder / "output.txt").read_text())
+
+
+def record(folder):
+    return json.loads((folder / "run" / "run.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("launcher", "ranks", "number"),
+    [
+        (ACCELERATE, 1, signal.SIGTERM),
+        (ACCELERATE, 1, signal.SIGINT),
+        ([*ACCELERATE, "--multi_gpu", "--num_processes", 2, "--main_process_port"], 2, signal.SIGTERM),
+        ([*TORCHRUN, "--nproc_per_node", 2, "--master_port"], 2, signal.SIGINT),
+    ],
+    ids=["accelerate-term", "accelerate-ctrl-c", "multi_gpu-term", "torchrun-ctrl-c"],
+)
+def test_a_signal_to_the_launcher_saves_and_leaves_no_process(tmp_path, launcher, ranks, number):
+    launcher = [*launcher, free_port()] if ranks > 1 else launcher
+    metrics = tmp_path / "run" / "metrics.jsonl"
+    with launched(
+        launcher, tmp_path, "--max_steps", 100000, "--save_every", 0, "--eval_every", 0, "--num_workers", 2
+    ) as process:
+        wait_until(lambda: metrics.exists() and metrics.stat().st_size > 0)
+        family = process.children(recursive=True)
+        assert len(family) >= 3 * ranks
+        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)  # a terminal signals the whole group
+        process.wait(60)
+        wait_until(lambda: not [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE], 10)
+    assert [verify(path)["step"] for path in list_checkpoints(tmp_path / "run")] == [
+        metric_rows(tmp_path / "run")[-1]["step"]
+    ]
+    cores = min(len(os.sched_getaffinity(0)), max(2, psutil.cpu_count(logical=False)))
+    assert (record(tmp_path)["num_processes"], record(tmp_path)["threads"]) == (ranks, max(1, cores // ranks))
+
+
+def test_two_nodes_on_loopback_train_and_exit(tmp_path):
+    node = [*ACCELERATE, "--multi_gpu", "--num_processes", 2, "--num_machines", 2, "--num_cpu_threads_per_process", 1]
+    node += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port(), "--machine_rank"]
+    with (
+        launched([*node, 0], tmp_path, "--max_steps", 3) as first,
+        launched([*node, 1], tmp_path, "--max_steps", 3) as second,
+    ):
+        assert (first.wait(120), second.wait(120)) == (0, 0)
+    assert (record(tmp_path)["num_processes"], record(tmp_path)["threads"]) == (2, 1)
+    assert results(tmp_path / "run")["val"]["count"] == 3

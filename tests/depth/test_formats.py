@@ -1,0 +1,297 @@
+"""Each reader, on one rendered scene saved in that format, and on the real samples."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy.spatial.transform import Rotation
+
+from common.errors import UserError
+from tasks.depth.checks import find_faults, mark_still_scenes, measure_range, warp_errors
+from tasks.depth.demo import write_scene
+from tasks.depth.formats import read_scenes
+from tasks.depth.scene import ReadOptions, invert, pinhole, resize_intrinsics
+from tasks.depth.splits import hold_out
+from tasks.depth.views import load_depth, load_image, to_input_grid
+from tasks.vision.images import read_values, write_image
+
+SIZE = (48, 64)
+
+
+def read(path, **options):
+    return read_scenes(path, ReadOptions(**options))
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    write_scene(folder, seed=5, frames=12, size=SIZE)
+    return folder
+
+
+@pytest.fixture
+def plain(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "scène 1")
+
+
+@pytest.fixture
+def frames(original):
+    return read(original)[0].frames
+
+
+def copy(source, target):
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(source, target)
+
+
+def assert_same(found, frames, depth=True):
+    assert len(found) == len(frames)
+    for ours, theirs in zip(found, frames, strict=True):
+        assert ours.intrinsics == pytest.approx(theirs.intrinsics, abs=1e-4)
+        assert ours.world_from_camera == pytest.approx(theirs.world_from_camera, abs=1e-5)
+        assert np.array_equal(load_image(ours, SIZE), load_image(theirs, SIZE))
+        assert not depth or load_depth(ours, SIZE) == pytest.approx(load_depth(theirs, SIZE), abs=1e-3)
+
+
+def test_plain_text_files_as_people_save_them(plain, frames):
+    for name, separator in (("K.txt", ",\t"), ("poses.txt", ";")):
+        rows = [separator.join(f"{x:.9e}" for x in row) for row in np.loadtxt(plain / name)]
+        (plain / name).write_bytes("\r\n\r\n".join(["# exported", *rows]).encode("utf-8-sig"))
+    for folder in ("images", "depth"):
+        for path in list((plain / folder).iterdir()):
+            path.rename(path.with_name(f"{int(path.stem)}.PNG"))
+        (plain / folder / "._3.PNG").write_bytes(b"\0")
+        (plain / folder / ".DS_Store").write_bytes(b"\0")
+    assert_same(read(plain)[0].frames, frames)
+
+
+def test_intrinsics_per_view_and_poses_as_blocks(plain, frames):
+    np.savetxt(plain / "K.txt", [[50 + i, 51, 31, 23] for i in range(12)])
+    np.savetxt(plain / "poses.txt", np.concatenate([frame.world_from_camera for frame in frames]))
+    assert_same(
+        read(plain)[0].frames, [replace(f, intrinsics=pinhole(50 + i, 51, 31, 23)) for i, f in enumerate(frames)]
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("K.txt", "0.58 0 0.5\n0 -1.92 320\n0 0 1", "positive focal lengths"),
+        ("K.txt", "0.58 1.92 0.5 0.5", "look normalised"),
+        ("K.txt", "500 500 320 240", "outside the image"),
+        ("K.txt", "50 0 0\n0 50 0\n32 24 1", "transposed"),
+        ("K.txt", "50 50 32", "3x3 matrix"),
+        ("K.txt", "fx fy cx cy", "line 1: 'fx' is not a number"),
+        ("poses.txt", "1 0 0 0 0 1 0 0 0 0 1 0 0 0 0 1\n" * 11, "11 poses for 12 images"),
+        ("poses.txt", "0 0 0 0 0 0 1\n" * 12, "a pose is 16 numbers"),
+        ("poses.txt", "1 0 0 0 0 1 0 0 0 0 1 0 1 2 3 1\n" * 12, "not a rotation and a translation"),
+        ("poses.txt", ("nan " * 16 + "\n") * 12, "pose is not finite"),
+    ],
+)
+def test_bad_cameras_are_refused_by_name(plain, name, content, message):
+    (plain / name).write_text(content)
+    with pytest.raises(UserError, match=message):
+        read(plain)
+
+
+def test_depth_that_is_no_depth(plain):
+    write_image(plain / "depth" / "00000.png", np.full(SIZE, 65535, np.uint16))
+    write_image(plain / "depth" / "00001.png", np.full(SIZE, 80, np.uint8))
+    (plain / "depth" / "00002.png").unlink()
+    np.save(plain / "depth" / "00002.npy", np.array([{"pickled": 1}]))
+    found = read(plain)[0].frames
+    assert not load_depth(found[0], SIZE).any()
+    for frame, message in ((found[1], "8-bit"), (found[2], "allow_pickle")):
+        with pytest.raises(UserError, match=message):
+            load_depth(frame, SIZE)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, None),
+        ({"invert_poses": True}, "inverted"),
+        ({"pose_scale": 5}, "about 0.2"),
+        ({"depth_scale": 1}, "about 1e+03"),
+    ],
+)
+def test_wrong_poses_and_units_are_noticed(original, options, message):
+    faults = find_faults(read(original, **options), "scene")
+    assert faults == [] if message is None else message in faults[0]
+
+
+def test_a_camera_that_only_turns_is_noticed(original):
+    moving, turning = read(original), read(original, pose_scale=1e-3)
+    mark_still_scenes(moving + turning, 3.0)
+    assert (moving[0].moves, turning[0].moves) == (True, False)
+
+
+def test_held_out_data_cannot_leak(original):
+    (scene,) = read(original)
+    (train,), (val,), _ = hold_out([scene])
+    assert ([f.image.stem for f in train.frames][-1], val.frames[0].image.stem) == ("00006", "00009")
+    rigs = [replace(scene, name=f"{place}{camera}", place=place) for place in "abc" for camera in "12"]
+    assert [[s.name for s in part] for part in hold_out(rigs)[:2]] == [["b1", "b2", "c1", "c2"], ["a1", "a2"]]
+
+
+def test_tum_pairs_three_clocks(frames, tmp_path):
+    lists = {"rgb": [], "depth": [], "groundtruth": []}
+    for i, frame in enumerate(frames):
+        time, pose = 1305031229.5 + 0.1 * i, frame.world_from_camera
+        copy(frame.image, tmp_path / "rgb" / f"{i}.png")
+        write_image(tmp_path / "depth" / f"{i}.png", read_values(frame.depth.path) * 5)
+        lists["rgb"].append(f"{time:.6f} rgb/{i}.png")
+        lists["depth"].append(f"{time + 0.012:.6f},depth/{i}.png")
+        numbers = [*pose[:3, 3], *Rotation.from_matrix(pose[:3, :3]).as_quat()]
+        lists["groundtruth"].append(f"{time - (0.05 if i == 11 else 0.004):.4f}\t{' '.join(map(str, numbers))}")
+    for name, lines in lists.items():
+        (tmp_path / f"{name}.txt").write_bytes("\r\n".join(["# time", *lines]).encode("utf-8-sig"))
+    np.savetxt(tmp_path / "K.txt", frames[0].intrinsics)
+    assert_same(read(tmp_path)[0].frames, frames[:11])
+
+
+def test_scannet_with_a_lost_pose_and_a_depth_camera_of_its_own(frames, tmp_path):
+    (tmp_path / "pose").mkdir()
+    (tmp_path / "intrinsic").mkdir()
+    for i, frame in enumerate(frames):
+        copy(frame.image, tmp_path / "color" / f"{i}.png")
+        depth = np.pad(read_values(frame.depth.path), ((2, 2), (3, 1)))  # a wider view, off centre
+        write_image(tmp_path / "depth" / f"{i}.png", depth)
+        np.savetxt(tmp_path / "pose" / f"{i}.txt", np.full((4, 4), -np.inf) if i == 0 else frame.world_from_camera)
+    cameras = {
+        "color": resize_intrinsics(frames[0].intrinsics, SIZE, (968, 1296)),
+        "depth": pinhole(1, 1, 3, 2) @ frames[0].intrinsics,
+    }
+    for name, camera in cameras.items():
+        np.savetxt(tmp_path / "intrinsic" / f"intrinsic_{name}.txt", np.pad(camera, (0, 1)) + np.diag([0, 0, 0, 1]))
+    assert_same(read(tmp_path)[0].frames, frames[1:])
+
+
+def test_seven_scenes_and_its_split(frames, tmp_path):
+    for i, frame in enumerate(frames):
+        stem = tmp_path / "chess" / f"seq-{1 + i // 6:02d}" / f"frame-{i % 6:06d}"
+        copy(frame.image, stem.with_suffix(".color.png"))
+        copy(frame.depth.path, stem.with_suffix(".depth.png"))
+        np.savetxt(stem.with_suffix(".pose.txt"), frame.world_from_camera, delimiter="\t", newline="\t\r\n")
+    (tmp_path / "chess" / "TrainSplit.txt").write_text("sequence2\r\n")
+    (tmp_path / "chess" / "TestSplit.txt").write_text("sequence1\r\n")
+    first, second = read(tmp_path)
+    assert (first.split, second.split) == ("val", "train")
+    nominal = pinhole(52.5, 52.5, 31.55, 23.55)
+    assert_same(first.frames + second.frames, [replace(frame, intrinsics=nominal) for frame in frames], depth=False)
+    assert load_depth(first.frames[0], SIZE)[24, 32] == load_depth(frames[0], SIZE)[24, 32]
+    assert load_depth(first.frames[0], SIZE)[0, 0] == 0  # outside the narrower depth camera
+
+
+def test_nerfstudio(plain, frames):
+    (fx, _, cx), (_, fy, cy), _ = frames[0].intrinsics
+    record = {"fl_x": fx, "fl_y": fy, "cx": cx + 0.5, "cy": cy + 0.5, "w": 64, "h": 48, "frames": []}
+    for frame in reversed(frames):
+        right, down, forward, position = frame.world_from_camera.T
+        matrix = np.stack([right, -down, -forward, position], 1).tolist()
+        paths = {"file_path": f"images/{frame.image.name}", "depth_file_path": f"depth/{frame.image.name}"}
+        record["frames"].append({**paths, "transform_matrix": matrix})
+    (plain / "transforms.json").write_text(json.dumps(record))
+    assert_same(read(plain / "transforms.json")[0].frames, frames)
+    (plain / "transforms.json").write_text(json.dumps({**record, "camera_model": "OPENCV_FISHEYE"}))
+    with pytest.raises(UserError, match="OPENCV_FISHEYE"):
+        read(plain / "transforms.json")
+
+
+@pytest.mark.parametrize("form", ["text", "binary"])
+@pytest.mark.parametrize("model", ["SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV"])
+def test_colmap_as_pycolmap_writes_it(frames, tmp_path, form, model):
+    pycolmap = pytest.importorskip("pycolmap")
+    (f, _, cx), (_, _, cy), _ = frames[0].intrinsics
+    lens = {"SIMPLE_RADIAL": [0.1], "RADIAL": [0.1, -0.05], "OPENCV": [0.1, -0.05, 0.01, 0.02]}.get(model, [])
+    parameters = [f] * (1 + (model in ("PINHOLE", "OPENCV"))) + [cx + 0.5, cy + 0.5, *lens]
+    camera = pycolmap.Camera(model=model, width=64, height=48, params=parameters, camera_id=7)
+    reconstruction = pycolmap.Reconstruction()
+    reconstruction.add_camera_with_trivial_rig(camera)
+    for i, frame in enumerate(frames):
+        copy(frame.image, tmp_path / "images" / f"{i}.png")
+        image = pycolmap.Image(name=f"{i}.png", keypoints=np.ones((i % 2 * 2, 2)), camera_id=7, image_id=100 - i)
+        reconstruction.add_image_with_trivial_frame(image, pycolmap.Rigid3d(invert(frame.world_from_camera)[:3]))
+    track = pycolmap.Track()
+    track.add_element(99, 1)
+    ray = np.linalg.inv(frames[1].intrinsics) @ [40, 10, 1]
+    reconstruction.add_point3D((frames[1].world_from_camera @ [*2.5 * ray, 1])[:3], track)
+    (tmp_path / "sparse" / "0").mkdir(parents=True)
+    getattr(reconstruction, f"write_{form}")(tmp_path / "sparse" / "0")
+    dense = np.arange(48 * 64, dtype="<f4").reshape(SIZE)
+    (tmp_path / "stereo" / "depth_maps").mkdir(parents=True)
+    (tmp_path / "stereo" / "depth_maps" / "2.png.geometric.bin").write_bytes(b"64&48&1&" + dense.tobytes())
+
+    (scene,) = read(tmp_path)
+    assert not scene.metric
+    assert_same([replace(frame, distortion=()) for frame in scene.frames], frames, depth=False)
+    assert scene.frames[0].depth is None
+    sparse = load_depth(scene.frames[1], SIZE)
+    assert (np.count_nonzero(sparse), sparse[10, 40]) == (1, pytest.approx(2.5))
+    # The lens model: pycolmap says where that ray falls in the photo.
+    u, v = camera.img_from_cam(ray[None])[0] - 0.5
+    assert load_depth(scene.frames[2], SIZE)[10, 40] == dense[round(v), round(u)]
+    columns = to_input_grid(np.tile(np.arange(64, dtype=np.float32), (48, 1)), scene.frames[2])
+    assert columns[10, 50] == pytest.approx(camera.cam_from_img(np.array([[50.5, 10.5]]))[0, 0] * f + cx, abs=1e-2)
+
+
+def test_photos_in_any_mode_or_turned_by_exif(plain, frames):
+    path = plain / "images" / "00000.png"
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.open(frames[0].image).convert("RGBA").transpose(Image.Transpose.ROTATE_90).save(path, exif=exif)
+    assert_same(read(plain)[0].frames, frames)
+
+
+def test_kitti_oxts_gives_the_known_motion(samples):
+    (scene,) = read(samples / "depth" / "kitti")
+    motion = invert(scene.frames[4].world_from_camera) @ scene.frames[2].world_from_camera
+    assert motion[:3, 3] == pytest.approx([0.0296, 0.0067, -2.7275], abs=1e-4)
+    assert [frame.depth is not None for frame in scene.frames] == [False, True, True, True, False]
+
+
+def test_kitti_lidar_and_split_files(samples, tmp_path):
+    kitti = shutil.copytree(samples / "depth" / "kitti" / "raw", tmp_path / "raw")
+    scanned, projected = read(kitti)[0].frames[2], read(samples / "depth" / "kitti")[0].frames[2]
+    ours, theirs = load_depth(scanned, scanned.size), load_depth(projected, projected.size)
+    both = (ours > 0) & (theirs > 0)
+    assert both.sum() > 0.9 * (theirs > 0).sum()
+    assert np.median(np.abs(ours - theirs)[both]) < 0.01
+    drive = "2011_09_26/2011_09_26_drive_0001_sync"
+    (tmp_path / "train.txt").write_text(f"{drive} 1 l\n2011_09_26 0001 train 2\n")
+    (tmp_path / "val.txt").write_text(f"{drive}/image_02/data/0000000004.png None 721.5\n")
+    train, val = read(kitti, train_list=tmp_path / "train.txt", val_list=tmp_path / "val.txt")
+    assert [frame.listed for frame in train.frames] == [False, True, True, False]
+    assert (val.split, [int(frame.image.stem) for frame in val.frames if frame.listed]) == ("val", [4])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "moves"),
+    [
+        ("hololens/train", {}, True),
+        ("hololens/val", {}, True),
+        ("tum", {}, False),
+        ("kitti", {}, True),
+        ("kitti_odometry", {}, True),
+        ("kitti_odometry", {"kitti_poses": "poses_dvso"}, True),
+        ("ddad/scene_01", {}, False),
+        ("ddad/scene_02", {"cameras": ("camera_01",)}, True),
+    ],
+)
+def test_real_poses_beat_the_identity(samples, name, options, moves):
+    scenes = read(samples / "depth" / name, **options)
+    errors = warp_errors(scenes)
+    assert errors["given"] < (0.5 * errors["identity"] if name != "ddad/scene_01" else 0.02)
+    assert find_faults(scenes, name) == []
+    mark_still_scenes(scenes, measure_range(scenes).typical)
+    assert scenes[0].moves == moves
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"invert_poses": True}, "inverted"), ({"pose_scale": 5}, "different units")]
+)
+def test_real_poses_spoiled(samples, options, message):
+    assert message in find_faults(read(samples / "depth" / "hololens" / "val", **options), "val")[0]

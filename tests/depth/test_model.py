@@ -1,0 +1,124 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import default_collate
+
+from tasks.depth.dataset import DepthRange, DepthSet, ViewConfig
+from tasks.depth.demo import write_scene
+from tasks.depth.formats import read_scenes
+from tasks.depth.geometry import colour_errors
+from tasks.depth.model import FusionDepth, ModelConfig
+from tasks.depth.scene import ReadOptions
+from train_depth import Config, compute_losses, loss_masks
+
+SMALL = ModelConfig(backbone="tiny", planes=12, bins=8, widths=(16, 16, 16, 16), head_width=16)
+LIKE_PAPER = replace(SMALL, stages=4, match_stages=2, convs=2, exchange=True)
+
+
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scene")
+    write_scene(folder, seed=3, frames=6, size=(48, 72))
+    return read_scenes(folder, ReadOptions())
+
+
+def make_batch(scenes, seeds=(0, 1), **views):
+    data = DepthSet(scenes, ViewConfig(noise_share=0, **views), DepthRange(0.5, 3, 10))
+    return default_collate([data.sample(2, np.random.default_rng(seed)) for seed in seeds])
+
+
+def total_loss(outputs, batch):
+    return compute_losses(outputs, batch, {name: mask.sum() for name, mask in loss_masks(batch).items()}, Config())[
+        "total"
+    ]
+
+
+@pytest.mark.parametrize("cfg", [SMALL, LIKE_PAPER], ids=["quick", "paper"])
+def test_every_parameter_gets_a_gradient(scenes, cfg):
+    torch.manual_seed(0)
+    model, batch = FusionDepth(cfg), make_batch(scenes)
+    total_loss(model(batch), batch).backward()
+    assert [name for name, p in model.named_parameters() if p.grad is None or not p.grad.abs().max() > 1e-9] == []
+
+
+@pytest.mark.parametrize("cfg", [SMALL, LIKE_PAPER], ids=["quick", "paper"])
+def test_the_single_view_ignores_poses_and_sources(scenes, cfg):
+    model, batch = FusionDepth(cfg), make_batch(scenes)
+    changed = {
+        **batch,
+        "images": batch["images"].clone(),
+        "source_from_reference": batch["source_from_reference"].inverse(),
+    }
+    changed["images"][:, 1:] = torch.rand_like(changed["images"][:, 1:])
+    before, after = model(batch), model(changed)
+    assert torch.equal(before["single"], after["single"])
+    assert torch.equal(before["single_confidence"], after["single_confidence"])
+    assert not torch.allclose(before["multi"], after["multi"], rtol=0.01)
+
+
+def test_without_a_baseline_the_fused_depth_is_the_single_view(scenes):
+    batch = make_batch(scenes)
+    del batch["single_error"]
+    batch["source_from_reference"][..., :3, 3] = 0
+    outputs = FusionDepth(SMALL)(batch)
+    assert torch.equal(outputs["fused"], outputs["single"])
+
+
+@pytest.mark.parametrize(("size", "sources"), [((45, 67), 1), ((16, 16), 3), ((30, 131), 7)])
+def test_any_size_and_number_of_views(scenes, size, sources):
+    outputs = FusionDepth(LIKE_PAPER)(make_batch(scenes, size=size, sources=sources))
+    assert outputs["fused"].shape == outputs["gate"].shape == (2, *size)
+    assert outputs["fused"].isfinite().all()
+
+
+def test_zoom_and_mirror_keep_depth_intrinsics_and_poses_consistent(scenes):
+    batch = make_batch(scenes, seeds=range(16))
+
+    def error(poses):
+        return colour_errors(batch["images"], batch["depth"], batch["intrinsics"], poses).flatten(1).nanmedian(1).values
+
+    poses = batch["source_from_reference"]
+    assert {bool(x > 0) for x in poses[:, 0, 0, 3]} == {True, False}
+    assert (error(poses) < 0.5 * error(torch.eye(4).expand_as(poses))).all()
+
+
+def test_no_tensor_is_made_on_the_wrong_device(scenes):
+    batch = {key: value.to("meta") for key, value in make_batch(scenes).items()}
+    with torch.device("meta"):
+        model = FusionDepth(LIKE_PAPER)
+    autocast, torch.autocast = (
+        torch.autocast,
+        lambda _, **options: autocast("cpu", **options),
+    )  # it does not know "meta"
+    try:
+        loss = total_loss(model(batch), batch)
+    finally:
+        torch.autocast = autocast
+    assert loss.device.type == "meta"
+
+
+def test_geometry_survives_fp16_at_driving_scale(scenes):
+    torch.manual_seed(0)
+    model, batch = FusionDepth(SMALL), make_batch(scenes)
+    for key in ("depth", "depth_range", "sweep_range"):
+        batch[key] = batch[key] * 2e4  # past the largest fp16 number
+    batch["source_from_reference"][..., :3, 3] *= 2e4
+    exact = model(batch)["fused"]
+    with torch.autocast("cpu", torch.float16):
+        rounded = model(batch)["fused"]
+    assert rounded.dtype == torch.float32
+    assert (rounded / exact - 1).abs().mean() < 0.01
+
+
+def test_convnext_stands_in_for_the_resnet(scenes, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    published = transformers.ConvNextForImageClassification(transformers.ConvNextConfig())
+    published.save_pretrained(tmp_path)
+    model = FusionDepth(replace(LIKE_PAPER, backbone="convnext_tiny"))
+    model.backbone.load_pretrained(str(tmp_path))
+    assert torch.equal(
+        model.backbone.stages[3].layers[0].dwconv.weight, published.convnext.encoder.stages[3].layers[0].dwconv.weight
+    )
+    assert model(make_batch(scenes, seeds=[0], size=(45, 67)))["fused"].shape == (1, 45, 67)

@@ -1,0 +1,147 @@
+import shutil
+
+import numpy as np
+import pytest
+import trimesh
+
+from tasks.depth.demo import write_scene
+from tasks.vision.images import read_values, write_image
+from tests.cli import results, run
+from tests.depth.tiny import TINY_MODEL
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """data/train and data/val with different rooms, and a short run on them."""
+    folder = tmp_path_factory.mktemp("depth")
+    for seed in range(6):
+        write_scene(folder / "data" / ("train" if seed else "val") / f"room{seed}", seed, frames=6, size=(40, 60))
+    model = (*TINY_MODEL, "--model.planes", 24, "--model.match_channels", 8, "--backbone_lr_scale", 1)
+    run("train_depth.py", "--data", folder / "data", *model, "--max_steps", 120, "--output_dir", folder / "run")
+    return folder
+
+
+def test_it_learns_to_use_the_poses(folder):
+    val = results(folder / "run")["val"]
+    assert val["count"] == 6
+    assert val["abs_rel"] < 0.5 * val["baseline/abs_rel"]
+    assert val["multi/abs_rel"] < 0.5 * val["single/abs_rel"]
+
+
+def test_pose_noise_gives_a_set_per_setting(folder, tmp_path):
+    run(
+        "train_depth.py",
+        "--mode",
+        "eval",
+        "--checkpoint",
+        folder / "run",
+        "--pose_noise",
+        0,
+        0.5,
+        "identity",
+        "--output_dir",
+        tmp_path,
+    )
+    sets = results(tmp_path)
+    clean, noisy, identity = (sets[f"val_noise_{setting}"] for setting in (0, 0.5, "identity"))
+    assert clean["abs_rel"] == sets["val"]["abs_rel"] == results(folder / "run")["val"]["abs_rel"]
+    assert noisy["multi/abs_rel"] > 1.5 * clean["multi/abs_rel"]
+    assert identity["abs_rel"] == identity["single/abs_rel"] == clean["single/abs_rel"]
+    errors = [result["abs_rel"] for result in (clean, noisy, identity)]
+    assert sets["val"]["r_rel"] == pytest.approx(np.mean(errors) + np.std(errors))
+    assert (tmp_path / "pictures" / "val_pose_noise.png").exists()
+
+
+def test_predict_needs_no_labels_and_covers_every_frame(folder, tmp_path):
+    room = folder / "data" / "val" / "room0"
+    for name, scale in (("metres", 1), ("decimetres", 10)):
+        scene = shutil.copytree(room, tmp_path / "in" / name, ignore=shutil.ignore_patterns("depth"))
+        poses = np.loadtxt(scene / "poses.txt")
+        poses[:, [3, 7, 11]] *= scale
+        np.savetxt(scene / "poses.txt", poses)
+    before = sorted((tmp_path / "in").rglob("*"))
+    weights = folder / "run" / "model.safetensors"
+    output = run(
+        "train_depth.py",
+        "--mode",
+        "predict",
+        "--checkpoint",
+        weights,
+        "--data",
+        tmp_path / "in",
+        "--output_dir",
+        tmp_path / "out",
+    ).output
+    assert "The depth range is scaled" in output
+    assert sorted((tmp_path / "in").rglob("*")) == before
+    for name, scale in (("metres", 1), ("decimetres", 10)):
+        for number in range(6):
+            (file,) = (tmp_path / "out" / name).rglob(f"{number:05d}.npy")
+            depth, truth = np.load(file), read_values(room / "depth" / f"{number:05d}.png") / 1000 * scale
+            assert (depth.dtype, depth.shape) == (np.float32, (40, 60))
+            assert np.median(np.abs(depth / truth - 1)) < 0.25
+            assert file.with_suffix(".png").exists()
+    small, large = (trimesh.load(tmp_path / "out" / f"{name}.ply") for name in ("metres", "decimetres"))
+    assert len(small.vertices) > 1000
+    assert np.median(large.vertices[:, 2]) == pytest.approx(10 * np.median(small.vertices[:, 2]), rel=0.25)
+
+
+def test_sets_of_different_size_and_range_train_together(folder, tmp_path):
+    write_scene(tmp_path / "far", seed=9, frames=12, size=(30, 80))
+    poses = np.loadtxt(tmp_path / "far" / "poses.txt")
+    poses[:, [3, 7, 11]] *= 8
+    np.savetxt(tmp_path / "far" / "poses.txt", poses)
+    for path in (tmp_path / "far" / "depth").iterdir():
+        write_image(path, read_values(path) * 8)
+    write_image(tmp_path / "far" / "depth" / "00002.png", np.zeros((30, 80), np.uint16))
+    output = run(
+        "train_depth.py",
+        "--data",
+        folder / "data",
+        tmp_path / "far",
+        "--data_weights",
+        1,
+        1,
+        *TINY_MODEL,
+        "--max_steps",
+        4,
+        "--output_dir",
+        tmp_path / "run",
+    ).output
+    assert "00002.png has no valid depth" in output
+    near, far = results(tmp_path / "run").values()
+    assert far["abs_diff"] > 3 * near["abs_diff"]
+    assert far["abs_rel"] < 1
+
+
+def test_inverted_poses_stop_training_and_check(folder, tmp_path):
+    flags = ("--data", folder / "data" / "val", "--read.invert_poses", *TINY_MODEL)
+    assert "look inverted" in run("train_depth.py", *flags, code=2).output
+    assert "look inverted" in run("train_depth.py", *flags, "--mode", "check", "--output_dir", tmp_path, code=2).output
+    assert list(tmp_path.glob("pictures/*.png"))
+    output = run("train_depth.py", *flags, "--trust_data", "--max_steps", 1, "--depth_range", 20, 80, code=None).output
+    assert "misses part of the data" in output
+
+
+def test_check_passes_on_the_real_samples(samples, tmp_path):
+    paths = [path for path in sorted((samples / "depth").iterdir()) if path.is_dir()]
+    output = run("train_depth.py", "--mode", "check", "--data", *paths, "--output_dir", tmp_path).output
+    assert len(list(tmp_path.glob("pictures/*.png"))) == len(paths)
+    assert output.count("single-view depth") == 2  # the parked car and the turning camera
+
+
+def test_the_published_crops_on_the_real_samples(samples, tmp_path):
+    data = [samples / "depth" / name for name in ("kitti", "ddad")]
+    flags = ("--views.published", "--loss_in_metres", "--batch_size", 1, "--max_steps", 2, "--data_weights", 1, 1)
+    run(
+        "train_depth.py",
+        "--data",
+        *data,
+        "--val_data",
+        samples / "depth" / "kitti_odometry",
+        *TINY_MODEL,
+        *flags,
+        "--output_dir",
+        tmp_path,
+    )
+    assert "0.001-80 m, Garg crop, published crop" in results(tmp_path)["val"]["protocol"]
