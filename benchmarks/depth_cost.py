@@ -1,0 +1,45 @@
+"""Time and memory of one forward and backward pass of the depth script's paper preset.
+
+    python -m benchmarks.depth_cost
+
+Batch 1, 3 views of 192x256, float32, one thread. The yardstick is a 2048x2048 matrix product in the same process.
+"""
+
+import resource
+import tempfile
+import timeit
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from common.options import parse_config
+from tasks.depth.demo import write_scene
+from tasks.depth.model import FusionDepth
+from train_depth import PRESETS, Config, compute_losses, load_data, loss_masks
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        write_scene(Path(folder), seed=0, frames=12)
+        cfg = parse_config(Config, PRESETS, ["--preset", "paper", "--data", folder, "--views.size", "192", "256"])
+        batch = default_collate([load_data(cfg)[0][0].sample(1, np.random.default_rng(0))])
+    model, counts = FusionDepth(cfg.model), {name: mask.sum().clamp(min=1) for name, mask in loss_masks(batch).items()}
+
+    def step() -> None:
+        model.zero_grad()
+        compute_losses(model(batch), batch, counts, cfg)["total"].backward()
+
+    seconds = min(timeit.repeat(step, number=1, repeat=5))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    matrix = torch.randn(2048, 2048)
+    product = min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=8))
+    print(f"{sum(p.numel() for p in model.parameters()) / 1e6:.1f} M parameters")
+    print(f"forward and backward {seconds:.2f} s = {seconds / product:.1f} x the product's {product:.3f} s")
+    print(f"peak memory of the whole process {peak:.2f} GB")
+
+
+if __name__ == "__main__":
+    main()
