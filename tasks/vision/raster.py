@@ -84,9 +84,7 @@ class Fragments:
         return take(images.permute(0, 2, 3, 1).flatten(0, 2), self.pixel)
 
 
-def rasterize(
-    screen: Tensor, faces: Tensor, size: tuple[int, int], cull_back_faces: bool = True
-) -> Fragments:
+def rasterize(screen: Tensor, faces: Tensor, size: tuple[int, int], cull_back_faces: bool = True) -> Fragments:
     """Find what each pixel sees of `project`ed vertices (B, V, 3); `size` is (height, width)."""
     (batch, vertex_count, _), (height, width) = screen.shape, size
     nearest = _nearest_faces(screen.detach(), faces, size, cull_back_faces)
@@ -97,9 +95,7 @@ def rasterize(
     areas = _corner_areas(x - (pixel % width + 0.5), y - (pixel // width % height + 0.5))
     weights = areas / areas.sum(0) / z
     depth = 1 / weights.sum(0)
-    return Fragments(
-        (batch, height, width), pixel, image, face, corners, (weights * depth).T, depth
-    )
+    return Fragments((batch, height, width), pixel, image, face, corners, (weights * depth).T, depth)
 
 
 def silhouette(screen: Tensor, faces: Tensor, mask: Tensor) -> Tensor:

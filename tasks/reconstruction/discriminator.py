@@ -1,0 +1,43 @@
+"""The mask discriminator: the shape should look like its species from any side, not only the photographed ones."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class MaskDiscriminator(nn.Module):
+    def __init__(self, size: int, species_size: int) -> None:
+        super().__init__()
+        widths = [1, *(min(16 << i, 512) for i in range((size // 4).bit_length() - 1))]  # halve down to about 4 x 4
+        convs = (nn.Conv2d(inputs, outputs, 4, 2, 1, bias=False) for inputs, outputs in pairwise(widths))
+        self.layers = nn.Sequential(*(layer for conv in convs for layer in (conv, nn.LeakyReLU(0.2))), nn.Flatten())
+        self.readout = nn.Linear(species_size, widths[-1] * (size >> len(widths) - 1) ** 2)
+
+    def logits(self, masks: Tensor, species: Tensor) -> Tensor:
+        """How real masks [N, H, W] look [N]. The species' code chooses the last layer's weights."""
+        hidden = self.layers(masks[:, None])
+        return (hidden * self.readout(species)).sum(1).float() / hidden.shape[1] ** 0.5
+
+    def fooling_loss(self, masks: Tensor, species: Tensor) -> Tensor:
+        """The model's side of the game. No gradient reaches the discriminator's own weights."""
+        self.requires_grad_(False)
+        loss = F.softplus(-self.logits(masks, species)).mean()
+        self.requires_grad_(True)
+        return loss
+
+    def forward(
+        self, real: dict[str, Tensor], fake: Tensor, species: Tensor
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The discriminator's loss terms and its logits, on named kinds of real mask and on random views."""
+        masks = torch.cat(list(real.values())).detach().requires_grad_()
+        on_real, on_fake = self.logits(masks, species), self.logits(fake.detach(), species)
+        (slope,) = torch.autograd.grad(on_real.sum(), masks, create_graph=True)
+        terms = {
+            "real": F.softplus(-on_real).mean(),
+            "random_view": F.softplus(on_fake).mean(),
+            "penalty": slope.square().sum((1, 2)).mean(),
+        }
+        logits = dict(zip(real, on_real.detach().chunk(len(real)), strict=True))
+        return terms, logits | {"random_view": on_fake.detach()}

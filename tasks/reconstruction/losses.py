@@ -1,0 +1,90 @@
+"""The loss terms. Each is a mean over frames of a mean over the whole crop, so batches can be split in any way."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tasks.reconstruction.skeleton import rotation_matrices
+from tasks.vision.raster import take
+
+Tensors = dict[str, Tensor]
+
+
+def mask_loss(out: Tensors, batch: Tensors) -> Tensor:
+    """Squared error of the silhouette. Pixels outside the frame are unknown, not background."""
+    return ((out["alpha"] - batch["mask"]).square() * batch["valid"]).mean()
+
+
+def distance_loss(out: Tensors, batch: Tensors) -> Tensor:
+    """Wrong pixels, each weighted by its distance from the true outline in crop sides."""
+    return ((out["alpha"] - batch["mask"]).abs() * batch["distance"] * batch["valid"]).mean()
+
+
+def coverage_loss(out: Tensors, batch: Tensors) -> Tensor:
+    """The squared distance from each uncovered pixel of the mask to the nearest part of the body.
+
+    The outline's gradient reaches one pixel. This term reaches a leg that is a whole stride away, and it moves the
+    legs only: the shape would answer with a web between them, and the camera by coming closer.
+    """
+    frame, row, column = ((batch["mask"] > 0.5) & (out["alpha"] == 0)).nonzero().T
+    pixels = (torch.stack([column, row], 1) + 0.5) / out["alpha"].shape[-1]
+    markers = out["markers"]
+    with torch.no_grad():
+        x, y = (take(axis.contiguous(), frame) for axis in markers.unbind(2))
+        nearest = ((x - pixels[:, :1]).square() + (y - pixels[:, 1:]).square()).argmin(1)
+    gaps = take(markers.flatten(0, 1), frame * markers.shape[1] + nearest) - pixels
+    return gaps.square().sum() / out["alpha"].numel()
+
+
+def color_loss(out: Tensors, batch: Tensors) -> Tensor:
+    """Absolute colour error where both masks agree; and where they do not, if the empty background is known."""
+    loss = _mean_on_overlap((out["colors"] - _under_pixels(batch["image"], out)).abs(), out, batch)
+    if "background" in batch:
+        changed = (batch["image"] - batch["background"]).abs().mean(1) * batch["has_background"][:, None, None]
+        loss = loss + ((1 - out["alpha"]) * changed * batch["mask"]).mean()
+    return loss
+
+
+def feature_loss(out: Tensors, batch: Tensors) -> Tensor:
+    """The feature field sees no frame's code, so only a consistent correspondence between frames can lower this."""
+    return _mean_on_overlap((out["features"] - _under_pixels(batch["features"], out)).square(), out, batch)
+
+
+def flow_loss(out: Tensors, batch: Tensors, window: int) -> Tensor:
+    """Squared error of each pixel's motion to the next frame, in units where the crop spans 2."""
+    screen = out["screen"][..., :2] * (2 / out["alpha"].shape[-1])
+    frame = out["pixel"] // out["alpha"][0].numel()
+    motion = (screen.roll(-1, 0) - screen).flatten(0, 1)
+    motion = (take(motion, out["corners"] + frame[:, None] * screen.shape[1]) * out["barycentrics"][..., None]).sum(1)
+    usable = batch["has_flow"] * F.pad(_same_hypothesis(out, window), (0, 1)).flatten()
+    error = (motion - _under_pixels(batch["flow"], out)).square() * take(usable, frame)[:, None]
+    return _mean_on_overlap(error, out, batch)
+
+
+def smoothness_loss(out: Tensors, window: int) -> Tensor:
+    """Change of viewpoint from frame to frame, and of the joints' speed (of their angles, in a window of two)."""
+    rigid = torch.cat([rotation_matrices(out["view"]).flatten(1), out["position"] / 4], 1).unflatten(0, (-1, window))
+    joints = out["joints"].unflatten(0, (-1, window)).diff(n=min(2, window - 1), dim=1)
+    return (rigid.diff(dim=1).square().mean(2) * _same_hypothesis(out, window)).mean() + joints.square().mean()
+
+
+def hypothesis_loss(out: Tensors) -> Tensor:
+    """The scores learn which hypothesis the search found best; the continuous azimuth follows the rendered one."""
+    azimuth = out["view"][:, 1].detach()
+    loss = F.mse_loss(out["heading"], torch.stack([azimuth.sin(), azimuth.cos()], 1))
+    return loss + F.cross_entropy(out["scores"], out["best_hypothesis"]) if "best_hypothesis" in out else loss
+
+
+def _same_hypothesis(out: Tensors, window: int) -> Tensor:
+    """[windows, window - 1]: 0 where the azimuth jumps by over 45 degrees, which is a change of mind, not motion."""
+    return (out["view"][:, 1].detach().view(-1, window).diff(dim=1).cos() > 0.7).float()
+
+
+def _under_pixels(images: Tensor, out: Tensors) -> Tensor:
+    return take(images.permute(0, 2, 3, 1).flatten(0, 2), out["pixel"])
+
+
+def _mean_on_overlap(errors: Tensor, out: Tensors, batch: Tensors) -> Tensor:
+    """The mean over all pixels of errors [P, C], counted where the animal fills the pixel."""
+    inside = take(batch["mask"].flatten(), out["pixel"]) > 0.9
+    return (errors.mean(1) * inside).sum() / batch["mask"].numel()

@@ -1,0 +1,126 @@
+"""A skeleton fitted to a rest mesh, and linear blend skinning. y is up, z runs along the body, x = 0 mirrors it."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+SPINE_BONES = 4  # from the root to each end of the body
+LEG_BONES = 3
+SPINE_RADIUS = 0.25  # skin this near the spine is the trunk's, even where a thigh bone passes closer
+SKIN_SOFTNESS = 0.07
+BONES_PER_VERTEX = 4  # what glTF viewers support
+
+
+def bone_names(legs: int) -> list[str]:
+    """The bones in order: each chain runs outwards from the trunk."""
+    spine = [f"spine_{end}_{i}" for end in ("front", "back") for i in range(SPINE_BONES)]
+    limbs = [
+        f"leg_{end}_{side}_{i}" for end in ("front", "back") for side in ("left", "right") for i in range(LEG_BONES)
+    ]
+    return spine + limbs[: legs * LEG_BONES]
+
+
+def rotation_matrices(angles: Tensor) -> Tensor:
+    """[..., 3] radians to [..., 3, 3]: a turn about y, then about x, then about z."""
+    (cx, cy, cz), (sx, sy, sz) = angles.cos().unbind(-1), angles.sin().unbind(-1)
+    rows = [
+        [cz * cy - sz * sx * sy, -sz * cx, cz * sy + sz * sx * cy],
+        [sz * cy + cz * sx * sy, cz * cx, sz * sy - cz * sx * cy],
+        [-cx * sy, sx, cx * cy],
+    ]
+    return torch.stack([entry for row in rows for entry in row], -1).unflatten(-1, (3, 3))
+
+
+def segment_distance(points: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+    """Distances [P, S] from points to segments."""
+    run = ends - starts
+    length = run.square().sum(1).clamp(min=1e-8)
+    along = points @ run.T - (starts * run).sum(1)
+    share = (along / length).clamp(0, 1)
+    to_start = points.square().sum(1, keepdim=True) - 2 * points @ starts.T + starts.square().sum(1)
+    return (to_start - share * (2 * along - share * length)).clamp(min=1e-8).sqrt()
+
+
+@dataclass
+class Skeleton:
+    """J bones in the rest pose. Each turns about its start, in the body's axes."""
+
+    starts: Tensor  # [J, 3]
+    ends: Tensor  # [J, 3]
+    parents: Tensor  # [J]; -1 for the root
+    weights: Tensor  # [V, J]
+
+    def transforms(self, angles: Tensor) -> Tensor:
+        """Joint angles [N, J, 3] to each bone's posed-from-rest transform [N, J, 3, 4]."""
+        rotation = rotation_matrices(angles)
+        pivot = self.starts[..., None]
+        local = torch.cat([rotation, pivot - rotation @ pivot], -1)
+        posed = _compose_chains(local[:, : 2 * SPINE_BONES], SPINE_BONES)
+        if len(self.parents) == 2 * SPINE_BONES:
+            return posed
+        legs = _compose_chains(local[:, 2 * SPINE_BONES :], LEG_BONES)
+        hips = self.parents[2 * SPINE_BONES :: LEG_BONES].repeat_interleave(LEG_BONES)
+        return torch.cat([posed, _compose(posed.index_select(1, hips), legs)], 1)
+
+    def skin(self, vertices: Tensor, transforms: Tensor) -> Tensor:
+        """Move rest vertices [N, V, 3] by the blend of their bones' transforms [N, J, 3, 4]."""
+        blended = (transforms.flatten(2).mT @ self.weights.T).unflatten(1, (3, 4))  # vertices last: long rows are fast
+        return (blended * F.pad(vertices.mT, (0, 0, 0, 1), value=1)[:, None]).sum(2).mT
+
+
+@torch.no_grad()
+def fit_skeleton(vertices: Tensor, legs: int) -> Skeleton:
+    """Place the bones in a mirror-symmetric mesh.
+
+    Extremes are taken softly, so the bones hold still while the mesh is rebuilt, and a missing leg is no error.
+    """
+    x, y, z = vertices.T
+    on_plane = vertices.new_tensor([0, 1, 1])
+
+    def extreme(score: Tensor) -> Tensor:
+        return (score / 0.08).softmax(0) @ vertices
+
+    root = (x.abs() / 0.15).softmax(0) @ vertices * on_plane  # the trunk is where the body is widest
+    below_trunk = (root[1] - 0.5 - y).clamp(min=0)
+    chains = [_chain(root, extreme(end * z - 3 * below_trunk) * on_plane, SPINE_BONES) for end in (1, -1)]
+    parents = torch.arange(-1, len(bone_names(legs)) - 1, device=vertices.device)
+    parents[SPINE_BONES] = -1
+
+    if legs:
+        middle = ((y < torch.lerp(y.min(), root[1], 0.6)) + 1e-6) * 1.0
+        middle = (middle * z).sum() / middle.sum()
+        for number, end in enumerate((1, -1)):
+            wrong_half = (0.2 - end * (z - middle)).clamp(min=0)
+            foot = extreme(-y - 5 * wrong_half - 5 * (0.1 - x).clamp(min=0))  # a hanging tail stays near x = 0
+            hip = torch.stack([foot[0], root[1], foot[2]])
+            nearest = (chains[number][1:, 2] - foot[2]).abs().argmin()
+            for side in (1, -1):
+                parents[sum(len(chain) - 1 for chain in chains)] = number * SPINE_BONES + nearest
+                chains.append(_chain(hip, foot, LEG_BONES) * vertices.new_tensor([side, 1, 1]))
+
+    starts, ends = torch.cat([chain[:-1] for chain in chains]), torch.cat([chain[1:] for chain in chains])
+    distance = segment_distance(vertices, starts, ends)
+    distance[:, : 2 * SPINE_BONES] -= SPINE_RADIUS
+    closeness, bones = (-distance / SKIN_SOFTNESS).topk(BONES_PER_VERTEX + 1)
+    # Less the first weight that is left out, so that the skin stays smooth where the nearest bones change.
+    weights = closeness.softmax(1)
+    weights = F.normalize(weights[:, :-1] - weights[:, -1:] + 1e-6, p=1)
+    return Skeleton(starts, ends, parents, torch.zeros_like(distance).scatter(1, bones[:, :-1], weights))
+
+
+def _chain(start: Tensor, end: Tensor, bones: int) -> Tensor:
+    return torch.lerp(start, end, torch.linspace(0, 1, bones + 1, device=start.device)[:, None])
+
+
+def _compose(outer: Tensor, inner: Tensor) -> Tensor:
+    return outer[..., :3] @ inner + F.pad(outer[..., 3:], (3, 0))
+
+
+def _compose_chains(local: Tensor, length: int) -> Tensor:
+    """Accumulate transforms [N, chains x length, 3, 4] along each chain."""
+    links = list(local.unflatten(1, (-1, length)).unbind(2))
+    for i in range(1, length):
+        links[i] = _compose(links[i - 1], links[i])
+    return torch.stack(links, 2).flatten(1, 2)

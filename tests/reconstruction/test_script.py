@@ -1,0 +1,180 @@
+import json
+import os
+import shutil
+import struct
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from scipy.spatial.transform import Rotation
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from common.checkpoints import list_checkpoints
+from tasks.reconstruction.crops import Box
+from tasks.reconstruction.demo import write_demo
+from tasks.reconstruction.rendering import to_screen
+from tasks.vision.raster import rasterize
+from tests.cli import metric_rows, results, run
+from tests.reconstruction.tiny import TINY_MODEL, write_data, write_video
+
+SCRIPT = "train_reconstruction.py"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """A folder with a video in walk/, a model trained on it in run/, and its refined prediction in out/."""
+    home = tmp_path_factory.mktemp("vidéo à moi")
+    before = contents(write_video(home / "walk", 10, neck=15))
+    sizes = ("--model.render_size", 32, "--model.width", 16, "--model.coarse_cell", 0.24, "--model.fine_cell", 0.2)
+    recipe = ("--max_steps", 100, "--batch_size", 2, "--learning_rate", 3e-3)
+    run(SCRIPT, "--data", home / "walk", "--output_dir", home / "run", *TINY_MODEL, *sizes, *recipe)
+    predict(home, "--data", home / "walk", "--output_dir", home / "out", "--refine_steps", 15)
+    assert contents(home / "walk") == before
+    return home
+
+
+def predict(home, *args, **options):
+    return run(SCRIPT, "--mode", "predict", "--checkpoint", home / "run", *args, **options)
+
+
+def test_it_learns_a_video(home):
+    scores = results(home / "run")["val"]
+    assert scores["count"] == 2 and "last 20%" in scores["protocol"] and "sees the mask" in scores["protocol"]
+    assert min(scores["mask_iou"], scores["train/mask_iou"]) > max(0.72, scores["baseline/mask_iou"] + 0.1)
+
+
+def test_predict_writes_masks_and_scores_refinement_apart(home):
+    scores = results(home / "out")["predict"]
+    assert scores["count"] == 10 and scores["refined/mask_iou"] > scores["mask_iou"] + 0.01
+    ours, truth = (np.array(Image.open(home / path)) > 0 for path in ("out/3_mask.png", "walk/masks/3.png"))
+    assert (ours & truth).sum() / (ours | truth).sum() > 0.72
+    assert Image.open(home / "out/walk_turntable.gif").n_frames == 24 and (home / "out/3.png").exists()
+
+
+def play_glb(path, frame):
+    """The file's vertices and faces at a key frame, by the rules of the glTF specification."""
+    raw = path.read_bytes()
+    (length,) = struct.unpack_from("<I", raw, 12)
+    gltf, binary = json.loads(raw[20 : 20 + length]), raw[28 + length :]
+
+    def read(number):
+        accessor = gltf["accessors"][number]
+        view = gltf["bufferViews"][accessor["bufferView"]]
+        kind = {5121: "u1", 5125: "<u4", 5126: "<f4"}[accessor["componentType"]]
+        return np.frombuffer(binary[view["byteOffset"] :][: view["byteLength"]], kind).reshape(accessor["count"], -1)
+
+    (animation,), (skin,), nodes = gltf["animations"], gltf["skins"], gltf["nodes"]
+    for channel in animation["channels"]:
+        sampler = animation["samplers"][channel["sampler"]]
+        keys = read(sampler["output"]).reshape(len(read(sampler["input"])), -1)
+        nodes[channel["target"]["node"]][channel["target"]["path"]] = keys[frame].copy()
+
+    def place(number, parent):
+        node, local = nodes[number], np.eye(4)
+        local[:3] = np.c_[Rotation.from_quat(node["rotation"]).as_matrix(), node["translation"]]
+        node["world"] = parent @ local
+        for child in node.get("children", ()):
+            place(child, node["world"])
+
+    place(skin["skeleton"], np.eye(4))
+    unbind = read(skin["inverseBindMatrices"]).reshape(-1, 4, 4).mT
+    bones = np.stack([nodes[joint]["world"] for joint in skin["joints"]]) @ unbind
+    (primitive,) = gltf["meshes"][0]["primitives"]
+    data = {name: read(number) for name, number in primitive["attributes"].items()}
+    mixture = next(node["weights"] for node in nodes if "mesh" in node)
+    rest = data["POSITION"] + sum(w * read(t["POSITION"]) for w, t in zip(mixture, primitive["targets"], strict=True))
+    posed = np.einsum("vk,vkij,vj->vi", data["WEIGHTS_0"], bones[data["JOINTS_0"]], np.c_[rest, np.ones(len(rest))])
+    faces = read(primitive["indices"]).reshape(-1, 3).astype(int)
+    return torch.tensor(posed[:, :3]).float(), torch.tensor(faces), data["COLOR_0"]
+
+
+@pytest.mark.parametrize("frame", [0, 8])
+def test_the_exported_file_plays_back_the_predicted_masks(home, frame):
+    vertices, faces, colors = play_glb(home / "out/walk.glb", frame)
+    box = Box.around(np.array(Image.open(home / f"walk/masks/{frame}.png")) > 0)
+    screen = to_screen(vertices[None], box.side) + torch.tensor([box.left, box.top, 0])
+    played = rasterize(screen, faces, (48, 64)).mask[0].numpy()
+    assert (played != (np.array(Image.open(home / f"out/{frame}_mask.png")) > 0)).sum() <= 1
+    assert np.median(colors[:, 0]) > 2 * np.median(colors[:, 2])  # a tan coat
+
+
+def test_the_khronos_validator_accepts_the_file(home):
+    if not os.environ.get("QUARTET_GLTF_VALIDATOR"):
+        pytest.skip("QUARTET_GLTF_VALIDATOR, a folder whose node_modules holds gltf-validator, is not set")
+    program = """require('gltf-validator').validateBytes(new Uint8Array(require('fs').readFileSync(process.argv[1])))
+        .then(report => console.log(JSON.stringify(report)))"""
+    command = ["node", "-e", program, home / "out/walk.glb"]
+    report = json.loads(subprocess.check_output(command, cwd=os.environ["QUARTET_GLTF_VALIDATOR"]))
+    assert report["issues"]["numErrors"] == report["issues"]["numWarnings"] == 0, report["issues"]["messages"][:5]
+    assert report["info"]["hasSkins"] and report["info"]["hasMorphTargets"] and report["info"]["animationCount"] == 1
+
+
+def test_predict_finds_the_animal_in_a_frame_without_a_mask(home, tmp_path):
+    shutil.copy(home / "walk/frames/9.png", tmp_path)
+    assert "no mask" in predict(home, "--data", tmp_path / "9.png", "--output_dir", tmp_path / "out").output
+    ours, truth = (np.array(Image.open(path)) > 0 for path in (tmp_path / "out/9_mask.png", home / "walk/masks/9.png"))
+    assert (ours & truth).sum() / (ours | truth).sum() > 0.6 and (tmp_path / "out/9.glb").exists()
+
+
+def test_mistakes_get_a_message(home, tmp_path):
+    assert "does not fit" in predict(home, "--model.legs", 0, "--output_dir", tmp_path, code=2).output
+    assert "holds inputs" in predict(home, "--data", home / "walk", "--output_dir", home / "walk/frames", code=2).output
+    (tmp_path / "other.json").write_text("[]")
+    flags = ("--data", home / "walk", "--keypoints", tmp_path / "other.json")
+    assert "annotates no two frames" in run(SCRIPT, *flags, *TINY_MODEL, code=2).output
+
+
+def test_each_optimizer_moves_its_own_network_in_its_own_steps_on_two_ranks(tmp_path):
+    flags = write_data(tmp_path, 2)
+    flags += ["--aux_data", write_video(tmp_path / "birds", 3), "--aux_batch_size", 2, "--stages.aux_from", 0.5]
+    flags += ["--max_steps", 4, "--save_every", 1, "--keep_checkpoints", 0, "--log_every", 1]
+    flags += ["--stages.adversarial", 0.25, 0.75, "--real_masks", "input_view", "true"]
+    run(SCRIPT, *flags, "--output_dir", tmp_path / "run", ranks=2)
+
+    def moved(file):
+        states = [load_file(checkpoint / file) for checkpoint in list_checkpoints(tmp_path / "run")]
+        return [
+            {name for name in a if not torch.equal(a[name], states[i + 1][name])} for i, a in enumerate(states[:-1])
+        ]
+
+    assert [len(names) for names in moved("model_1.safetensors")] == [4, 4, 0]
+    parts = [{name.split(".")[0] for name in names} for names in moved("model.safetensors")]
+    assert all({"backbone", "bank", "fields", "view_head", "articulator"} <= names for names in parts)
+    assert ["fields.offsets.output.weight" in names for names in moved("model.safetensors")] == [False, False, True]
+    rows = metric_rows(tmp_path / "run")
+    assert ["aux/mask" in row for row in rows] == [False, False, True, True]
+    assert ["discriminator/penalty" in row for row in rows] == [False, True, True, False]
+    histograms = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Tags()["histograms"]
+    assert set(histograms) == {f"discriminator_logits/{kind}" for kind in ("input_view", "true", "random_view")}
+
+
+def test_a_wild_learning_rate_and_no_legs_still_end_in_a_model(tmp_path):
+    flags = (*write_data(tmp_path, 2), "--learning_rate", 3, "--max_steps", 8, "--model.legs", 0)
+    run(SCRIPT, *flags, "--output_dir", tmp_path / "run")
+    assert 0 <= results(tmp_path / "run")["val"]["mask_iou"] <= 1
+
+
+def test_demo_data_is_checked_and_scored_on_all_three_metrics(home, tmp_path):
+    write_demo(tmp_path / "demo", train_videos=0, frames=3, size=48, cell=0.1)
+    output = run(SCRIPT, "--mode", "check", "--data", tmp_path / "demo", "--output_dir", tmp_path / "check").output
+    assert "longneck: 3 frames of 1 video, 1 with mesh, 3 with keypoints" in output
+    run(
+        SCRIPT,
+        "--mode",
+        "eval",
+        "--checkpoint",
+        home / "run",
+        "--data",
+        tmp_path / "demo",
+        "--output_dir",
+        tmp_path / "e",
+    )
+    scores = results(tmp_path / "e")["val"]
+    assert all(0 < scores[prefix + name] < 1 for prefix in ("", "baseline/") for name in ("mask_iou", "pck", "chamfer"))
