@@ -155,7 +155,8 @@ def box_around(keypoints: np.ndarray) -> np.ndarray | None:
         return None
     has_crown = keypoints[JOINTS.index("head_top"), 2] > 0
     low, high = low - side * np.array([0.07, 0.02 if has_crown else 0.1]), high + side * 0.07
-    return np.concatenate([low, high - low])
+    extent = np.maximum(high - low, side / 4)
+    return np.concatenate([(low + high - extent) / 2, extent])
 
 
 def _check_box(person: Person, note: Note) -> np.ndarray | None:

@@ -1,0 +1,122 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import trimesh
+from PIL import Image
+
+from common.errors import UserError
+from tasks.hmr import export
+from tasks.hmr.detections import people_to_predict
+from tasks.hmr.joints import COCO, GUIDE, OPENPOSE_25
+from tasks.hmr.model import MeshNet, ModelConfig
+from tasks.hmr.prepare import prepare
+from tasks.hmr.sources import ReadOptions
+from tests.hmr.tiny import coco_content, keypoints_in, write_json, write_photo
+
+BOX = [50, 5, 20, 45]
+KEYPOINTS = keypoints_in(BOX, 0.9)
+OPENPOSE = np.array([KEYPOINTS[COCO.index(name)] if name in COCO else np.zeros(3) for name in OPENPOSE_25]).ravel()
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for name in ("000000000007.jpg", "caf\u00e9 2.PNG"):
+        write_photo(tmp_path / "photos" / name)
+    return tmp_path / "photos"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("results.json", [{"image_id": 7, "category_id": 1, "keypoints": KEYPOINTS.ravel(), "score": 0.8}]),
+        ("alphapose.json", [{"image_id": "000000000007.jpg", "keypoints": KEYPOINTS.ravel(), "score": 2.5}]),
+        ("openpose/000000000007_keypoints.json", {"version": 1.3, "people": [{"pose_keypoints_2d": OPENPOSE}]}),
+    ],
+)
+def test_detected_keypoints_give_the_guide_and_the_box(name, content, photos, reader, messages):
+    write_json(photos.parent / name, content)
+    (person,) = people_to_predict([photos, photos.parent / name.split("/")[0]], reader).people
+    assert person.file_name == "000000000007.jpg"
+    np.testing.assert_allclose(person.detected[GUIDE, :2], KEYPOINTS[:, :2], atol=1e-4)
+    np.testing.assert_allclose(person.box, BOX, atol=2.5)
+    assert "Nobody is listed in 1 of the 2 photos" in messages.text
+
+
+@pytest.mark.parametrize(
+    "text", ["50 5 20 45", "\ufeff# x, y, w, h\r\n5e1,5,20,45,0.9\r\n", "0 0.75 0.458333 0.25 0.75\n"]
+)
+def test_box_files_and_bare_photos(text, photos, reader):
+    (photos / "000000000007.txt").write_bytes(text.encode())
+    boxed, bare = people_to_predict([photos], reader).people
+    np.testing.assert_allclose([boxed.box, bare.box], [BOX, [0, 0, 80, 60]], atol=1e-3)
+
+
+def test_detections_find_their_photos_and_weak_ones_are_left_out(photos, reader):
+    boxes = [
+        {"image_id": 7, "bbox": BOX, "score": score, "category_id": kind}
+        for score, kind in ((0.9, 1), (0.1, 1), (1, 3))
+    ]
+    assert len(people_to_predict([write_json(photos / "boxes.json", boxes)], reader)) == 1
+
+
+def test_degenerate_keypoints_do_not_crash(photos, reader, messages):
+    upright = KEYPOINTS * [0, 1, 1] + [30, 0, 0]
+    poses = [KEYPOINTS, upright, KEYPOINTS * [1, 0, 1] + [0, 30, 0], KEYPOINTS * 0, KEYPOINTS / [80, 60, 1]]
+    entries = [{"image_id": 7, "keypoints": pose.ravel()} for pose in poses]
+    data = people_to_predict([write_json(photos / "a.json", entries)], reader)
+    assert [person.id for person in data.people] == [0, 1, 2]
+    assert "not in pixels" in messages.text and "skipped 2 of 5" in messages.text
+    with pytest.raises(UserError, match="keypoints in pixels"):
+        people_to_predict([write_json(photos / "a.json", entries[3:])], reader)
+
+
+def test_people_without_keypoints_are_predicted_from_their_boxes(reader, tmp_path):
+    content = coco_content(tmp_path, 2)
+    content["annotations"][0]["keypoints"] = [0] * 51
+    assert [person.id for person in people_to_predict([write_json(tmp_path / "a.json", content)], reader).people] == [
+        100,
+        101,
+    ]
+
+
+def predict(inputs, reader, folder):
+    torch.manual_seed(0)
+    body = reader.bodies.of()
+    model = MeshNet(ModelConfig(32, "tiny", 2, width=16, guide_width=32), body).requires_grad_(False)
+    model.first_estimate.bias.normal_(std=0.2)
+    data, records = people_to_predict(inputs, reader), {}
+    for batch in export.readable_batches(data, 2):
+        batch = prepare(batch, reader.bodies, "labels")
+        records |= export.to_records(model(batch), batch, data, body)
+    export.write_predictions(folder, records, data, body)
+    return json.loads((folder / "people.json").read_text())
+
+
+def test_meshes_of_off_centre_people_project_onto_the_photo(photos, smpl_reader, tmp_path):
+    smpl_reader.options = ReadOptions(focal_length=50)
+    path = write_json(photos / "a.json", [{"image_id": 7, "id": 12, "bbox": BOX}])
+    (record,) = predict([path], smpl_reader, tmp_path / "out")
+    assert (record["annotation_id"], record["camera"]["focal"], len(record["pose"])) == (12, [50, 50], 72)
+
+    (mesh,) = trimesh.load(tmp_path / "out" / record["mesh"]).geometry.values()
+    eyes_and_nose = np.array(record["joints"])[GUIDE[:3]]  # these are vertices of this body
+    assert np.linalg.norm(mesh.vertices[:, None] - eyes_and_nose, axis=-1).min(0).max() < 1e-3
+    joints = np.array(record["joints"])[GUIDE]
+    np.testing.assert_allclose(50 * joints[:, :2] / joints[:, 2:] + [40, 30], record["keypoints"], atol=0.01)
+    x, y = np.mean(record["keypoints"], 0).astype(int)
+    picture, photo = (
+        np.array(Image.open(file)) for file in (tmp_path / "out/000000000007.png", photos / "000000000007.jpg")
+    )
+    drawn = np.argwhere((picture[:, :80] != photo).any(-1))
+    assert drawn[:, 1].min() <= x <= drawn[:, 1].max() and drawn[:, 0].min() <= y <= drawn[:, 0].max() and x > 45
+
+
+def test_stems_never_clash_and_inputs_are_never_written_to(reader, tmp_path):
+    photos = [write_photo(tmp_path / "in" / folder / "a.png") for folder in "xy"]
+    assert [record["mesh"] for record in predict([tmp_path / "in"], reader, tmp_path / "out")] == ["x/a.glb", "y/a.glb"]
+    before = photos[0].read_bytes()
+    with pytest.raises(UserError, match="never written to"):
+        predict(photos[:1], reader, photos[0].parent)
+    assert photos[0].read_bytes() == before
