@@ -287,7 +287,7 @@ def evaluate_checkpoint(cfg: Config, accelerator: Accelerator) -> None:
 @torch.no_grad()
 def predict(cfg: Config, accelerator: Accelerator) -> None:
     model, bodies, _ = load_model(cfg, accelerator)
-    data = people_to_predict(cfg.data, reader(cfg))
+    data = people_to_predict(cfg.data or [demo_data() / "val"], reader(cfg), cfg.folder / "rendered")
     records: dict[int, export.Record] = {}
     for batch in export.readable_batches(data, EVAL_BATCH):
         batch = prepare(send_to_device(batch, accelerator.device), bodies, cfg.guide or "labels")

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -29,46 +29,32 @@ def check_people(
 ) -> list[Person]:
     """The usable people, with a size, a box and intrinsics each, and only finite labels that suit `bodies`."""
     doubts: dict[str, list[str]] = defaultdict(list)
-    sizes: dict[Path, tuple[int, int]] = {}
+
+    def note(person: Person, text: str) -> None:
+        doubts[text].append(str(person.id))
+
     _project_bodies([person for person in people if person.translation is not None], bodies)
-    kept, unlabelled = [], 0
+    kept, unlabelled, size_of = [], 0, cache(image_size)
     for person in people:
-
-        def note(text: str, name: object = person.id) -> None:
-            doubts[text].append(str(name))
-
+        if _label_count(person, min_keypoints) < min_keypoints:
+            unlabelled += 1
+            continue
         try:
-            person.size = sizes[person.image] = sizes.get(person.image) or image_size(person.image)
+            _check_labels(person, size_of(person.image), bodies, focal, partial(note, person))
         except UserError:
             reason = "unreadable photo" if person.image.exists() else "photo not found (see --read.image_dirs)"
             skipped.add(person.image, reason)
             continue
-        labelled = _label_count(person, min_keypoints)
-        person.keypoints, person.detected = (_check_2d(points, note) for points in (person.keypoints, person.detected))
-        person.joints = _check_3d(person.joints, note)
-        _check_body(person, bodies, note)
-        if person.intrinsics is not None and not (
-            np.isfinite(person.intrinsics).all() and person.intrinsics.diagonal().min() > 0
-        ):
-            note("faulty camera replaced by the default")
-            person.intrinsics = None
-        if person.intrinsics is None:
-            person.intrinsics = pinhole(*person.size, focal)
-        person.box = _check_box(person, note)
-        if labelled < min_keypoints:
-            unlabelled += 1
-        elif _label_count(person, min_keypoints) < min_keypoints:
+        if _label_count(person, min_keypoints) < min_keypoints:
             skipped.add(person.id, "labels that are NaN or not in pixels")
         elif person.box is None:
             skipped.add(person.id, "faulty box, and no keypoints in pixels to make one from")
         else:
             kept.append(person)
-
-    for person in _poor_fits(
-        [person for person in kept if person.pose is not None and person.joints is not None], bodies
-    ):
-        doubts["fit too far from the 3D joints, masked"].append(str(person.id))
+    for person in _poor_fits(kept, bodies):
+        note(person, "fit too far from the 3D joints, masked")
         person.pose = person.betas = None
+
     if unlabelled:
         too_few = f"{skipped.source}: {unlabelled} people have fewer than {min_keypoints} keypoints and no 3D labels"
         if not kept and not len(skipped):
@@ -78,6 +64,20 @@ def check_people(
     for text, names in doubts.items():
         log.warning(f"{skipped.source}: {len(names)} x {text} ({', '.join(names[:3])}{', ...' * (len(names) > 3)})")
     return kept
+
+
+def _check_labels(person: Person, size: tuple[int, int], bodies: Bodies, focal: float | None, note: Note) -> None:
+    if all(person.size) and sorted(person.size) != sorted(size):  # CrowdPose swaps the two in places
+        note("photo of another size than its annotation says: if it was resized, the labels no longer fit")
+    person.size, camera = size, person.intrinsics
+    if camera is not None and not (np.isfinite(camera).all() and camera.diagonal().min() > 0):
+        note("faulty camera, replaced by the default")
+        camera = None
+    person.intrinsics = pinhole(*size, focal) if camera is None else camera
+    person.keypoints, person.detected = _check_2d(person.keypoints, note), _check_2d(person.detected, note)
+    person.joints = _check_3d(person.joints, note)
+    _check_body(person, bodies, note)
+    person.box = _check_box(person, note)
 
 
 def _label_count(person: Person, enough: int) -> int:
@@ -189,11 +189,13 @@ def _check_box(person: Person, note: Note) -> np.ndarray | None:
 
 def _labelled_bodies(people: Sequence[Person], bodies: Bodies) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Rotations, betas and genders, as `Bodies.pose` takes them."""
-    usable = bodies.of().is_smpl
-    betas = [p.betas if usable and np.size(p.betas) == BETAS else np.zeros(BETAS) for p in people]  # type: ignore[arg-type]
+    betas = np.zeros((len(people), BETAS), np.float32)
+    for row, person in zip(betas, people, strict=True):
+        if bodies.of().is_smpl and person.betas is not None and len(person.betas) == BETAS:
+            row[:] = np.nan_to_num(person.betas)
     return (
         axis_angle_to_matrix(torch.from_numpy(np.array([person.pose for person in people]))),
-        torch.from_numpy(np.array(betas, np.float32)).nan_to_num(),
+        torch.from_numpy(betas),
         torch.tensor([GENDERS.index(person.gender) for person in people]),
     )
 
@@ -216,7 +218,8 @@ def _poor_fits(people: Sequence[Person], bodies: Bodies, chunk: int = 256) -> li
     """Those whose fitted body is far from their measured joints."""
     # Without the data set's own regressor, the two skeletons differ by up to 5 cm even where the fit is good.
     limit = 0.1 if bodies.regressor is None else 0.025
-    fits, poor = [person for person in people if not person.pose_is_truth], []
+    fits = [p for p in people if p.pose is not None and p.joints is not None and not p.pose_is_truth]
+    poor = []
     for start in range(0, len(fits), chunk):
         part = fits[start : start + chunk]
         fitted = bodies.scored_joints(*_labelled_bodies(part, bodies)).numpy()[:, LIMB_JOINTS]

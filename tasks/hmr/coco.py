@@ -120,6 +120,7 @@ def read_coco(path: Path, content: Any, find: ImageFinder, skipped: Skipped, cro
             name = f"{sequence}/{name}" if sequence and "/" not in name else name
             person = Person(find(name), entry.get("id", number), name, group=sequence)
             person.box = numbers(entry["bbox"], 4) if entry.get("bbox") else None
+            person.size = int(image.get("height") or 0), int(image.get("width") or 0)
             layout = layout_of.get(entry.get("category_id", next(iter(layout_of), None)))
             person.keypoints = keypoints_of(entry.get("keypoints"), layout)
             person.detected = keypoints_of(entry.get("openpose_result"))

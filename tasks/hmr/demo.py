@@ -1,13 +1,20 @@
-"""Demo data: BVH clips of generated poses, in the layout that a user's own clips can have."""
+"""Demo data: BVH clips of generated poses, in the layout that a user's own clips can have, and photos of them."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 
 from common.cache import cached_folder
-from tasks.hmr.body import Body
+from tasks.hmr.body import Bodies, Body
 from tasks.hmr.bvh import write_bvh
+from tasks.hmr.joints import COCO
+from tasks.hmr.mocap import Mocap
+from tasks.hmr.pictures import spread
 from tasks.hmr.poses import generate_poses
+from tasks.hmr.prepare import prepare
+from tasks.hmr.samples import collate
+from tasks.vision.images import to_rgb, write_image
 
 
 def write_demo(folder: Path, train_clips: int = 8, val_clips: int = 1, frames: int = 256) -> None:
@@ -20,3 +27,22 @@ def write_demo(folder: Path, train_clips: int = 8, val_clips: int = 1, frames: i
 
 def demo_data() -> Path:
     return cached_folder("hmr-demo-1", write_demo)
+
+
+def write_photos(clips: Mocap, bodies: Bodies, folder: Path, count: int = 8, size: int = 256) -> Path:
+    """Render some of the poses as photos with a COCO keypoint file, for `predict`. Returns that file."""
+    data, indices = Mocap([clips.poses], size, clips.occluded), spread(len(clips), count)
+    batch = prepare(collate([data.sample(index, None) for index in indices]), bodies, "labels")
+    images, annotations, half = [], [], size / 2
+    for row, index in enumerate(indices):
+        name, guide, box = f"{folder.name}_{index}.png", batch["guide"][row].numpy(), batch["image_box"][row].numpy()
+        write_image(folder / name, to_rgb(batch["image"][row].permute(1, 2, 0).numpy()))
+        camera = {"focal": [half * float(batch["focal"][row])] * 2, "princpt": [half, half]}
+        images.append({"id": index, "file_name": name, "width": size, "height": size, "cam_param": camera})
+        keypoints = guide[:, 2:] * np.add(guide, [1, 1, 0]) * [half, half, 2]
+        labels = {"bbox": (half * np.add(box, [1, 1, 0, 0])).tolist(), "keypoints": keypoints.ravel().tolist()}
+        annotations.append({"id": index, "image_id": index, "category_id": 1, **labels})
+    categories = [{"id": 1, "name": "person", "keypoints": COCO}]
+    path = folder / "keypoints.json"
+    path.write_text(json.dumps({"images": images, "annotations": annotations, "categories": categories}))
+    return path

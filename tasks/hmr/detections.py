@@ -10,6 +10,8 @@ import numpy as np
 
 from common.errors import Skipped, UserError
 from tasks.hmr.coco import ImageFinder, keypoints_of, numbers, skip_if_malformed
+from tasks.hmr.demo import write_photos
+from tasks.hmr.mocap import Mocap
 from tasks.hmr.people import Person, Photos
 from tasks.hmr.sources import Reader, label_files, split_subset
 from tasks.vision.files import IMAGE_SUFFIXES, list_files, list_folders
@@ -19,19 +21,21 @@ from tasks.vision.text import read_json, read_rows
 log = logging.getLogger("quartet")
 
 
-def people_to_predict(inputs: Sequence[Path], reader: Reader) -> Photos:
-    """`inputs` are photos, label or detection files, and folders of either. Given both, only those photos count."""
-    if not inputs:
-        raise UserError("--mode predict needs --data: photos, and a detector's keypoints or boxes if you have them.")
+def people_to_predict(inputs: Sequence[Path], reader: Reader, renders: Path) -> Photos:
+    """`inputs` are photos, label or detection files, and folders of either. Given both, only those photos count.
+
+    BVH clips have no photos, so a few of their poses are rendered into the folder `renders`.
+    """
     photos: list[Path] = []
     files: list[tuple[Path, str]] = []
-    for path, subset in map(split_subset, inputs):
+    for number, (path, subset) in enumerate(map(split_subset, inputs), start=1):
         if found := [path] if path.suffix.lower() in IMAGE_SUFFIXES else _photos_in(path):
             photos += found
-        else:
-            files += [(file, subset) for file in list_files(path, (".txt",)) or label_files(path, subset)]
-    if any(file.suffix.lower() == ".bvh" for file, _ in files):
-        raise UserError("--mode predict takes photos, not BVH clips. To see rendered clips, use --mode eval.")
+            continue
+        found = _box_files(path) or label_files(path, subset)
+        if found and found[0].suffix.lower() == ".bvh" and isinstance(clips := reader.read(inputs[number - 1]), Mocap):
+            found, subset = [write_photos(clips, reader.bodies, renders / f"clips_{number}")], ""
+        files += [(file, subset) for file in found]
 
     photos = list(dict.fromkeys(photos))
     folders = (*reader.options.image_dirs, *dict.fromkeys(photo.parent for photo in photos))
@@ -51,15 +55,23 @@ def people_to_predict(inputs: Sequence[Path], reader: Reader) -> Photos:
     return reader.photos(people, skipped)
 
 
+def _box_files(folder: Path) -> list[Path]:
+    """A folder's .txt files, unless they are the notes of a data set that has other labels."""
+    return [] if _has_labels(folder) else list_files(folder, (".txt",))
+
+
+def _has_labels(folder: Path) -> bool:
+    try:
+        return bool(label_files(folder))
+    except UserError:
+        return False
+
+
 def _photos_in(folder: Path) -> list[Path]:
     """The photos of a folder or, unless it is a data set with labels, of its sub-folders."""
-    if photos := list_files(folder):
+    if (photos := list_files(folder)) or _has_labels(folder):
         return photos
-    try:
-        label_files(folder)
-    except UserError:
-        return [photo for child in list_folders(folder) for photo in _photos_in(child)]
-    return []
+    return [photo for child in list_folders(folder) for photo in _photos_in(child)]
 
 
 class _DetectorFiles:

@@ -197,7 +197,9 @@ class MeshNet(nn.Module):
         guide, box = batch["guide"], batch["box"]
         seen, guided = self.encode(batch["image"], guide)
         spots, spotted = self.spotter(seen, box)
-        clues = [3 * guide[..., :2], guide[..., 2] - 0.5, 3 * spotted, box - 1, 1 / batch["focal"][:, None]]
+        points = torch.where(guide[..., 2:] > 0, guide[..., :2], spotted[..., :2])
+        doubts = torch.cat([spotted[..., :2] - points, spotted[..., 2:] - 0.3], -1)
+        clues = [4 * points, guide[..., 2] - 0.5, 2 * doubts, box - 1, 1 / batch["focal"][:, None]]
         state = self.guide_encoder(torch.cat([clue.flatten(1) for clue in clues], 1))
         estimate = self.first_estimate(state).float()
         queries = self.queries(state).unflatten(1, (-1, self.cfg.width))

@@ -31,7 +31,7 @@ class Person:
     image: Path
     id: int | str
     file_name: str = ""  # as the annotations spell it
-    size: tuple[int, int] = (0, 0)  # height and width, read from the image file
+    size: tuple[int, int] = (0, 0)  # height and width: as annotated, until the checks read them from the photo
     box: np.ndarray | None = None  # x, y, width, height
     intrinsics: np.ndarray | None = None  # (3, 3)
     keypoints: np.ndarray | None = None  # (30, 3): x, y, 1 if labelled

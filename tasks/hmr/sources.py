@@ -43,7 +43,7 @@ def label_files(path: Path, subset: str = "") -> list[Path]:
     for folder in (path, path / "annotations", path / "data", path / "sequenceFiles"):
         if subjects := [file for file in list_files(folder, (".json",)) if coco.h36m_subject(file)]:
             return [file for file in subjects if not split or coco.h36m_subject(file) in H36M_SUBJECTS[split]]
-    for suffix, depth in ((".bvh", 2), (".json", 1), (".pkl", 2), (".npz", 1)):
+    for suffix, depth in ((".bvh", 2), (".npz", 1), (".json", 1), (".pkl", 2)):
         files, folders = [], [path]
         for _ in range(depth + 1):
             files += [file for folder in folders for file in list_files(folder, (suffix,))]
@@ -96,7 +96,8 @@ class Reader:
         else:
             skipped, crowd = Skipped(source), subset == "crowd"
             data = self.photos([p for file in files for p in self.people_in(file, skipped, crowd, fits)], skipped)
-        log.info(f"{source}: {data.describe()}")
+        chosen = f", from {files[0].name}{' and others' * (len(files) > 1)}" * path.is_dir()
+        log.info(f"{source}: {data.describe()}{chosen}")
         return data
 
     def photos(self, people: Sequence[Person], skipped: Skipped) -> Photos:
@@ -133,10 +134,10 @@ class Reader:
         self, sources: Sequence[Path], val_paths: Mapping[str, Path], fits: Sequence[Path] = ()
     ) -> tuple[list[DataSet], dict[str, DataSet]]:
         """The training sets, and the validation sets by name: those given, or else one from each source."""
-        train_sets, val_sets = [], {name: self.read(path) for name, path in val_paths.items()}
+        train_sets, val_sets = [], {name: self.read(own_split(path, "val")) for name, path in val_paths.items()}
         for number, (source, fit) in enumerate(zip_longest(sources, fits), start=1):
             if val_paths:
-                train, val = self.read(Path(f"{source}:train") if has_own_split(source) else source, fit), None
+                train, val = self.read(own_split(source, "train"), fit), None
             else:
                 train, val = self.read_with_validation(source, fit)
             train_sets.append(train)
@@ -147,9 +148,9 @@ class Reader:
 
     def read_with_validation(self, source: Path, fits: Path | None = None) -> tuple[DataSet, DataSet | None]:
         """Training data, and its own validation split or else a part of it that is held out, if it can spare one."""
-        if has_own_split(source):
+        if own_split(source, "val") != source:
             log.info(f"{source}: validating on its own split")
-            return self.read(Path(f"{source}:train"), fits), self.read(Path(f"{source}:val"))
+            return self.read(own_split(source, "train"), fits), self.read(own_split(source, "val"))
         data = self.read(source, fits)
         train, val, unit = _hold_out_clips(data) if isinstance(data, Mocap) else _hold_out_photos(data)
         log.info(f"{source}: holding out {unit} for validation" if val else f"{source} is too small to hold any out")
@@ -164,8 +165,10 @@ def mix_weights(sources: Sequence[DataSet], share_2d: float) -> list[float]:
     return [shares[kind] * len(data) / sizes[kind] for data, kind in zip(sources, flat, strict=True)]
 
 
-def has_own_split(source: Path) -> bool:
-    return source.is_dir() and all(label_files(source, split) for split in ("train", "val"))
+def own_split(source: Path, subset: str) -> Path:
+    """SOURCE:SUBSET if the source is a folder with both a training and a validation split, and else the source."""
+    is_split = source.is_dir() and all(label_files(source, split) for split in ("train", "val"))
+    return Path(f"{source}:{subset}") if is_split else source
 
 
 def _choose_held_out(names: Sequence[str]) -> set[str]:

@@ -7,17 +7,21 @@ import trimesh
 from PIL import Image
 
 from common.errors import UserError
-from tasks.hmr import export
-from tasks.hmr.detections import people_to_predict
+from tasks.hmr import detections, export
 from tasks.hmr.joints import COCO, GUIDE, OPENPOSE_25
 from tasks.hmr.model import MeshNet, ModelConfig
 from tasks.hmr.prepare import prepare
+from tasks.hmr.samples import collate
 from tasks.hmr.sources import ReadOptions
-from tests.hmr.tiny import coco_content, keypoints_in, write_json, write_photo
+from tests.hmr.tiny import coco_content, keypoints_in, write_clip, write_json, write_photo
 
 BOX = [50, 5, 20, 45]
 KEYPOINTS = keypoints_in(BOX, 0.9)
 OPENPOSE = np.array([KEYPOINTS[COCO.index(name)] if name in COCO else np.zeros(3) for name in OPENPOSE_25]).ravel()
+
+
+def people_to_predict(inputs, reader):
+    return detections.people_to_predict(inputs, reader, inputs[0].parent / "rendered")
 
 
 @pytest.fixture
@@ -79,6 +83,16 @@ def test_people_without_keypoints_are_predicted_from_their_boxes(reader, tmp_pat
         100,
         101,
     ]
+
+
+def test_clips_become_photos_with_the_same_labels(reader, tmp_path):
+    write_clip(tmp_path / "a.bvh", 2)
+    rendered = prepare(collate([reader.read(tmp_path / "a.bvh").sample(1, None)]), reader.bodies, "labels")
+    person = people_to_predict([tmp_path / "a.bvh"], reader).people[1]
+    limbs = person.keypoints[GUIDE[5:]]
+    given = limbs[:, 2] > 0
+    np.testing.assert_allclose(limbs[given, :2] / 128 - 1, rendered["keypoints"][0, GUIDE[5:]][given, :2], atol=1e-4)
+    assert person.size == (256, 256) and given.sum() > 6
 
 
 def predict(inputs, reader, folder):

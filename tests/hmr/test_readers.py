@@ -79,13 +79,21 @@ def test_bad_labels_are_masked_or_skipped_and_counted(reader, tmp_path, messages
     entries[5]["keypoints"] = [0.5] * 51
     entries[6]["keypoints"] = [1, 2, 2]
     entries[7]["image_id"] = 999
+    content["images"][9]["width"] = 160
+    content["images"][10] |= {"width": 60, "height": 80}
     (tmp_path / content["images"][8]["file_name"]).unlink()
     data = reader.read(write_json(tmp_path / "a.json", content))
 
     assert [person.id for person in data.people] == [100, 101, 102, *range(109, 114)]
     for text in ("1 x NaN in keypoints", "1 x faulty box, rebuilt", "1 x box that runs past", "1 people have fewer"):
         assert text in messages.text
-    for text in ("skipped 4 of 12", "not in pixels", "1 keypoints in place of 17", "photo not found"):
+    for text in (
+        "skipped 4 of 12",
+        "not in pixels",
+        "1 keypoints in place of 17",
+        "photo not found",
+        "1 x photo of another size",
+    ):
         assert text in messages.text
     batch = prepare(collate([data.sample(i, np.random.default_rng(i)) for i in range(8)]), bodies, "training")
     assert all(target.isfinite().all() for _, target, _ in batch["targets"].values())
