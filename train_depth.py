@@ -78,7 +78,7 @@ class Config(BaseConfig):
     trust_data: bool = False
     """Go on even if the poses or the depth units look wrong."""
     loss_in_metres: bool = False
-    """L1 on depth in metres, as published, in place of L1 on log depth."""
+    """L1 on depth in metres, as published, in place of L1 relative to the true depth."""
     plane_weight: float = 0.1
     """Weight of the cross-entropy on the cost volume."""
     confidence_weight: float = 1.0
@@ -88,11 +88,11 @@ class Config(BaseConfig):
 
     def validate(self) -> None:
         super().validate()
-        self.require_at_least(1, "views.sources", "model.stages", "model.match_channels", "model.convs")
+        self.require_at_least(1, "views.sources", "model.stages", "model.shrink", "model.match_channels", "model.convs")
         self.require_at_least(2, "model.planes", "model.bins", "model.head_width")
         self.require_at_least(16, "views.pixels", "views.size")
         self.require_at_least(1e-9, "views.angle", "read.depth_scale", "read.pose_scale", "depth_range")
-        self.require_at_least(int(self.model.backbone == "convnext_tiny"), "model.match_stages")
+        self.require_at_least(0, "model.match_stages", "model.plane_power")
         self.require_at_least(self.model.match_stages, "model.stages")
         for name in ("depth_range", "score_range"):
             if (span := getattr(self, name)) and not span[0] < span[1]:
@@ -103,13 +103,20 @@ class Config(BaseConfig):
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "demo": {"max_steps": 700, "model.backbone": "tiny", "backbone_lr_scale": 1.0, "model.planes": 32},
+    "demo": {
+        "max_steps": 700,
+        "model.backbone": "tiny",
+        "backbone_lr_scale": 1.0,
+        "model.planes": 32,
+        "model.shrink": 1,
+    },
     "paper": {
         "model": {
             **{"backbone": "resnet50", "stages": 4, "match_stages": 2, "match_channels": 32, "planes": 96},
             **{"bins": 512, "widths": (64, 128, 256, 512), "convs": 2, "head_width": 256, "exchange": True},
+            **{"shrink": 1, "plane_power": 0},
         },
-        "views": {"published": True, "pixels": 480 * 640, "single_error": 0.05},
+        "views": {"published": True, "pixels": 480 * 640, "augment": {"single_error": 0.05, "occluder_share": 0}},
         "epochs": 30,
         "batch_size": 12,
         "learning_rate": 1e-4,
@@ -141,7 +148,12 @@ def loss_masks(batch: Batch) -> dict[str, Tensor]:
     """Where each loss applies. Samples with spoiled poses teach the single view and the gate, but not the matching."""
     labelled = batch["depth"] > 0
     posed = labelled & batch["true_poses"][:, None, None]
-    return {"labelled": labelled, "posed": posed, "cells": posed[:, ::4, ::4]}
+    return {
+        "labelled": labelled,
+        "real": labelled & (batch["occluder"] == 0),
+        "posed": posed,
+        "cells": posed[:, ::4, ::4],
+    }
 
 
 def compute_losses(
@@ -159,7 +171,7 @@ def compute_losses(
 
     terms = {
         "fused": depth_loss(outputs["fused"], truth, "labelled"),
-        "single": depth_loss(outputs["single"], truth, "labelled"),
+        "single": depth_loss(outputs["single"], truth, "real"),
         "multi": depth_loss(outputs["multi"], truth, "posed"),
         "coarse": depth_loss(losses.coarse_depth(*volume), cell_truth, "cells"),
         "planes": losses.plane_error(*volume, cell_truth, masks["cells"]) / counts["cells"],

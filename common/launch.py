@@ -107,6 +107,8 @@ def make_accelerator(cfg: BaseConfig) -> Accelerator:
 
 
 def _use_the_cpu_well() -> None:
+    # A sharp softmax makes numbers below 1e-38, which are very slow. Threads started later inherit the setting.
+    torch.set_flush_denormal(True)
     # Launchers set OMP_NUM_THREADS=1 on their own. It is the user's wish only if the launcher itself was given it.
     with suppress(psutil.Error):
         launcher = psutil.Process(os.getppid())

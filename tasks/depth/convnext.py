@@ -18,13 +18,8 @@ class ConvNeXt(nn.Module):
             raise UserError("The convnext_tiny backbone needs an extra package: pip install transformers") from None
         network = ConvNextModel(ConvNextConfig())
         self.embeddings, self.stages = network.embeddings, network.encoder.stages[:stages]
-        self.detail = conv_stack(3, 32, 2, stride=2)  # ConvNeXt starts at stride 4, and matching needs stride 2
+        self.detail = conv_stack(3, 32, 2, stride=2)  # ConvNeXt starts at stride 4, and upsampling needs stride 2
         self.channels = [32, *network.config.hidden_sizes[:stages]]
-
-    def extend(self, features: list[Tensor]) -> list[Tensor]:
-        for stage in self.stages[len(features) - 1 :]:
-            features = [*features, stage(features[-1])]
-        return features
 
     def forward(self, images: Tensor, stages: int | None = None) -> list[Tensor]:
         features = [self.detail(images)]

@@ -1,7 +1,7 @@
 """Samples: a reference frame with its source views, sized, augmented and posed."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 
 from common.errors import UserError
+from tasks.depth.augment import AugmentConfig, augment
 from tasks.depth.scene import Frame, Protocol, Scene, pinhole, resize_intrinsics
 from tasks.depth.sources import SourcePicker, perturb
 from tasks.depth.views import Size, intrinsics_at, load_depth, load_image
 
 CACHE_BYTES = 256 << 20  # of decoded frames, per data set and process
 GARG_CROP = (0.40810811, 0.99189189, 0.03594771, 0.96405229)  # top, bottom, left, right
-MIRROR = np.diag([-1.0, 1.0, 1.0, 1.0])
 
 
 @dataclass
@@ -29,16 +29,9 @@ class ViewConfig:
     """An exact height and width, in place of `pixels`."""
     published: bool = False
     """On KITTI and DDAD, use the paper's full-resolution crops and its fixed source frames."""
-    angle: float = 3.5
+    angle: float = 3.0
     """The angle between the views, seen from the scene, that source frames are chosen for (degrees)."""
-    augment: bool = True
-    """Random zoom, mirror and colour."""
-    noise_share: float = 0.25
-    """Share of the training samples whose poses are spoiled, which teaches the gate when to fall back."""
-    noise_limit: float = 0.12
-    """The largest relative error of those poses."""
-    single_error: float = 0.27
-    """How far the single view's log depth is spoiled before the gate sees it in training; less suits more data."""
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
 
 
 @dataclass
@@ -145,7 +138,7 @@ class DepthSet:
             depth = depth[rows][:, columns]
             sample["depth"] = depth * ((depth >= self.span.near) & (depth <= self.span.far))
             sample["true_poses"] = scene.moves and len(scene.frames) > 1
-            self._augment(sample, rng)
+            augment(sample, self.cfg.augment, rng)
         else:
             if self.pose_noise != 0:
                 error = None if self.pose_noise is None else self.pose_noise * (-1) ** index
@@ -172,7 +165,7 @@ class DepthSet:
                 share = (float(np.clip(rng.normal(0.5, 0.12), 0, 1)), rng.random())
             top, left = (spare * share).astype(int).tolist()
             return left, top, left + crop[1], top + crop[0]
-        if rng is None or not self.cfg.augment or rng.random() < 0.3:
+        if rng is None or not self.cfg.augment.images or rng.random() < 0.3:
             return 0, 0, size[1], size[0]
         kept = rng.uniform(0.8, 1.0)
         top, left = (rng.random(2) * (1 - kept) * size).tolist()
@@ -187,24 +180,3 @@ class DepthSet:
             top, bottom, left, right = (np.array(GARG_CROP) * np.repeat(frame.size, 2)).astype(int)
             scored[:top] = scored[bottom:] = scored[:, :left] = scored[:, right:] = False
         return depth * scored
-
-    def _augment(self, sample: dict[str, Any], rng: np.random.Generator) -> None:
-        cfg = self.cfg
-        if cfg.augment:
-            gain = rng.uniform(0.8, 1.2) * rng.uniform(0.9, 1.1, 3) * rng.uniform(0.95, 1.05, (cfg.sources + 1, 1))
-            sample["images"].mul_(torch.from_numpy(gain).float()[..., None, None]).clamp_(max=1)
-            if rng.random() < 0.5:  # the mirror image of the world: pixels, intrinsics and poses all change
-                sample["images"], sample["depth"] = sample["images"].flip(-1), sample["depth"][:, ::-1]
-                sample["intrinsics"] = (
-                    pinhole(-1, 1, sample["depth"].shape[1] - 1, 0) @ sample["intrinsics"] @ MIRROR[:3, :3]
-                )
-                sample["source_from_reference"] = MIRROR @ sample["source_from_reference"] @ MIRROR
-        # Planes that move keep the multi-view branch from learning a scene's depths by heart.
-        sample["sweep_range"] = sample["depth_range"] * np.exp(rng.uniform(-0.15, 0.15, 2))
-        sample["single_error"] = cfg.single_error * (0.8 * rng.normal() + 1.3 * rng.normal(size=(4, 6)))
-        if rng.random() < cfg.noise_share:
-            poses, limit = sample["source_from_reference"], rng.uniform(0, cfg.noise_limit)
-            wrecked = rng.random() < 0.15  # tracking was lost
-            error = rng.uniform(-1, 1, (len(poses), 6)) if wrecked else limit * rng.choice([-1, 1], (len(poses), 6))
-            sample["source_from_reference"] = np.stack([perturb(p, e) for p, e in zip(poses, error, strict=True)])
-            sample["true_poses"] = False

@@ -1,5 +1,7 @@
 """Warping between views. All of it runs in float32, also under autocast."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,27 +15,37 @@ def pixel_rays(intrinsics: Tensor, height: int, width: int, stride: int = 1) -> 
     return torch.stack([x, y.expand_as(x), torch.ones_like(x)], 1)
 
 
-def warp(
-    source: Tensor, depth: Tensor, rays: Tensor, intrinsics: Tensor, source_from_reference: Tensor, stride: int = 1
+def project(
+    depth: Tensor, rays: Tensor, intrinsics: Tensor, source_from_reference: Tensor, size: Sequence[int], stride: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """What a source view shows of the points at `depth` along the reference's `rays`.
+    """Where the points at `depth` along the reference's `rays` fall in a source view, and whether it sees them.
 
-    source: [B, C, H, W], a map with a value at every `stride`-th pixel of the image that `intrinsics` describe.
-    depth: [B, D, h, w] or [B, D, 1, 1]. Gives [B, C, D, h, w], and [B, D, h, w]: whether the source sees the point.
+    depth: [B, D, h, w] or [B, D, 1, 1]. The grid [B, D, h, w, 2] is for `sample`, on a map of `size` that has a value
+    at every `stride`-th pixel of the image that `intrinsics` describe.
     """
-    with torch.autocast(source.device.type, enabled=False):
-        height, width = source.shape[-2:]
+    with torch.autocast(rays.device.type, enabled=False):
         projection = intrinsics.float() @ source_from_reference[:, :3].float()
-        direction = torch.einsum("bij,bjhw->bihw", projection[..., :3], rays)
+        direction = torch.einsum("bij,bjhw->bihw", projection[..., :3], rays).contiguous()
         x, y, z = (direction[:, i, None] * depth.float() + projection[:, i, 3, None, None, None] for i in range(3))
         ahead = z > 1e-3 * depth
-        scale = torch.where(ahead, z * stride, 1.0).reciprocal()
-        grid_x, grid_y = (2 * x * scale + 1) / width - 1, (2 * y * scale + 1) / height - 1
-        visible = ahead & (grid_x.abs() <= 1) & (grid_y.abs() <= 1)
-        grid = torch.stack([grid_x, grid_y], -1).flatten(1, 2).clamp(-1, 1)
-        padding = "zeros" if source.is_mps else "border"  # Apple GPUs lack the latter
-        samples = F.grid_sample(source.float(), grid, padding_mode=padding, align_corners=False)
-        return samples.unflatten(2, visible.shape[1:3]), visible
+        scale = 2 / torch.where(ahead, z * stride, 1.0)
+        grid_x, grid_y = (x * scale + 1) / size[1] - 1, (y * scale + 1) / size[0] - 1
+        return torch.stack([grid_x, grid_y], -1).clamp(-1, 1), ahead & (grid_x.abs() <= 1) & (grid_y.abs() <= 1)
+
+
+def sample(source: Tensor, grid: Tensor) -> Tensor:
+    """Bilinear samples [B, C, D, h, w] of a map [B, C, H, W]."""
+    padding = "zeros" if source.is_mps else "border"  # Apple GPUs lack the latter
+    samples = F.grid_sample(source.float(), grid.flatten(1, 2), padding_mode=padding, align_corners=False)
+    return samples.unflatten(2, grid.shape[1:3])
+
+
+def warp(
+    source: Tensor, depth: Tensor, rays: Tensor, intrinsics: Tensor, source_from_reference: Tensor
+) -> tuple[Tensor, Tensor]:
+    """What a source image shows of the points at `depth`, and whether it sees them."""
+    grid, visible = project(depth, rays, intrinsics, source_from_reference, source.shape[-2:])
+    return sample(source, grid), visible
 
 
 def colour_errors(images: Tensor, depth: Tensor, intrinsics: Tensor, source_from_reference: Tensor) -> Tensor:

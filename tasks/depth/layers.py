@@ -26,6 +26,13 @@ def join(*maps: Tensor) -> Tensor:
     return torch.cat([x.to(maps[0].dtype) for x in maps], 1).contiguous(memory_format=torch.channels_last)
 
 
+def to_planar(x: Tensor) -> Tensor:
+    """A convolution's output with each channel in one piece. Its gradient goes back in the convolution's layout."""
+    if x.requires_grad and not torch.compiler.is_compiling():
+        x.register_hook(lambda grad: grad.contiguous(memory_format=torch.channels_last))
+    return x.contiguous()
+
+
 class Decoder(nn.Module):
     """From the coarsest map of a pyramid up to the finest, with a skip from each."""
 

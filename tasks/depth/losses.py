@@ -5,9 +5,9 @@ from torch import Tensor
 
 
 def depth_error(depth: Tensor, truth: Tensor, valid: Tensor, in_metres: bool = False) -> Tensor:
-    """L1 on log depth, which weighs near and far alike and suits any scale; or in metres, as published."""
-    truth = torch.where(valid, truth, 1.0)
-    return ((depth - truth if in_metres else (depth / truth).log()).abs() * valid).sum()
+    """L1 relative to the true depth, which weighs near and far alike and suits any scale; or in metres, as published."""
+    error = (depth - truth).abs() * valid
+    return (error if in_metres else error / torch.where(valid, truth, 1.0)).sum()
 
 
 def confidence_error(confidence: Tensor, depth: Tensor, truth: Tensor, valid: Tensor) -> Tensor:
@@ -23,8 +23,9 @@ def coarse_depth(log_probability: Tensor, planes: Tensor) -> Tensor:
 
 def plane_error(log_probability: Tensor, planes: Tensor, truth: Tensor, valid: Tensor) -> Tensor:
     """Cross-entropy with the two planes round the true depth. It teaches matching even where the peak is far off."""
-    last = planes.shape[1] - 1
-    place = ((torch.where(valid, truth, 1.0).log() - planes[:, 0]) / (planes[:, 1] - planes[:, 0])).clamp(0, last)
-    below = place.floor().clamp(max=last - 1)
-    around = log_probability.gather(1, torch.stack([below, below + 1], 1).long())
-    return -(torch.lerp(around[:, 0], around[:, 1], place - below) * valid).sum()
+    log_truth, planes = torch.where(valid, truth, 1.0).log().flatten(1), planes.flatten(1)
+    above = torch.searchsorted(planes, log_truth).clamp(1, planes.shape[1] - 1)
+    near, far = planes.gather(1, above - 1), planes.gather(1, above)
+    around = log_probability.flatten(2).gather(1, torch.stack([above - 1, above], 1))
+    share = ((log_truth - near) / (far - near)).clamp(0, 1)
+    return -(torch.lerp(around[:, 0], around[:, 1], share) * valid.flatten(1)).sum()

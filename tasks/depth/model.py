@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tasks.depth.convnext import ConvNeXt
 from tasks.depth.geometry import colour_errors, pixel_rays
-from tasks.depth.layers import Decoder, Upsampler, conv_block, join, resize_like
+from tasks.depth.layers import Decoder, Upsampler, conv_block, join, resize_like, to_planar
 from tasks.depth.sweep import Matcher, MultiView
 from tasks.vision.backbones import ResNet, imagenet_normalise
 
@@ -20,12 +20,16 @@ class ModelConfig:
     """The encoder that both branches share."""
     stages: int = 3
     """Encoder stages that the reference view passes."""
+    shrink: int = 2
+    """The encoder sees the images smaller by this factor."""
     match_stages: int = 0
-    """Encoder stages after the stem that the source views pass, to give matching features."""
+    """Encoder stages that add to the matching features. With 0 they come from the images' texture alone."""
     match_channels: int = 16
     """Length of a matching feature."""
     planes: int = 48
-    """Depth hypotheses of the sweep, evenly spaced in log depth."""
+    """Depth hypotheses of the sweep."""
+    plane_power: float = 0.5
+    """Their spacing: 0 is even in log depth, as published, and 1 in disparity, which resolves near things best."""
     bins: int = 64
     """Depth bins of the single-view head."""
     widths: tuple[int, int, int, int] = (32, 48, 64, 96)
@@ -38,10 +42,12 @@ class ModelConfig:
     """Let the multi-view branch read the single view's features and vote on planes. It pays with much data."""
 
 
-def log_depths(depth_range: Tensor, count: int) -> Tensor:
-    """[B, count, 1, 1], evenly spaced over each sample's (near, far)."""
+def log_depths(depth_range: Tensor, count: int, power: float = 0.0) -> Tensor:
+    """[B, count, 1, 1] over each sample's (near, far), evenly spaced in depth ** -power, or with 0 in log depth."""
     near, far = depth_range.float().log()[..., None].unbind(1)
-    return (near + (far - near) * torch.linspace(0, 1, count, device=depth_range.device))[..., None, None]
+    share = torch.linspace(0, 1, count, device=depth_range.device)
+    above_near = -(share * (power * (near - far)).expm1()).log1p() / power if power else share * (far - near)
+    return (near + above_near)[..., None, None]
 
 
 class SingleView(nn.Module):
@@ -59,7 +65,7 @@ class SingleView(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """[B, 2, H, W] of log depth and confidence, and the decoder's features."""
         features = self.decoder([join(pyramid[1], rays[:, :2]), *pyramid[2:]])
-        outputs = self.outputs(self.head(features)).float().contiguous()
+        outputs = to_planar(self.outputs(self.head(features)).float())
         log_depth = (outputs[:, 1:].softmax(1) * log_depths(depth_range, outputs.shape[1] - 1)).sum(1)
         maps = torch.stack([log_depth, outputs[:, 0].sigmoid()], 1)
         return self.upsample(maps, features, pyramid[0], size), features
@@ -103,27 +109,35 @@ class FusionDepth(nn.Module):
         self.backbone = ConvNeXt(cfg.stages) if cfg.backbone == "convnext_tiny" else ResNet(cfg.backbone, cfg.stages)
         channels = self.backbone.channels
         self.single = SingleView(cfg, channels)
-        self.matcher = Matcher(channels[: cfg.match_stages + 1], cfg.match_channels)
+        self.matcher = Matcher(channels[1 : cfg.match_stages + 1], cfg.match_channels)
         context, planes = (cfg.widths[0], cfg.planes) if cfg.exchange else (3, 0)
-        self.multi = MultiView(context, channels[0], cfg.widths, cfg.convs, cfg.head_width, planes)
+        self.multi = MultiView(context, self.matcher.width, cfg.widths, cfg.convs, cfg.head_width, planes)
         self.gate = Gate()
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def _encoder_input(self, images: Tensor) -> Tensor:
+        return imagenet_normalise(F.avg_pool2d(images, self.cfg.shrink, ceil_mode=True))
 
     def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
-        images = batch["images"]
-        views, size = images.shape[1], images.shape[-2:]
-        # The source views need only the shallow stages, which give the matching features.
-        normalised = imagenet_normalise(images)
-        shallow = self.backbone(normalised.flatten(0, 1), self.cfg.match_stages)
-        pyramid = [level[::views].contiguous(memory_format=torch.channels_last) for level in shallow]
-        pyramid = self.backbone.extend(pyramid)
-        rays = pixel_rays(batch["intrinsics"][:, 0], *pyramid[1].shape[-2:], stride=4)
+        cfg, reference, sources = self.cfg, batch["images"][:, 0], batch["images"][:, 1:].flatten(0, 1)
+        size, intrinsics = reference.shape[-2:], batch["intrinsics"][:, 0]
 
-        single, context = self.single(pyramid, rays, batch["depth_range"], size)
-        planes = log_depths(batch.get("sweep_range", batch["depth_range"]), self.cfg.planes)
-        similarity, seen = self.matcher(shallow, rays, planes, batch)
-        if not self.cfg.exchange:
-            context = F.avg_pool2d(normalised[:, 0], 3, 4, 1, count_include_pad=False)
-        multi, coarse = self.multi(similarity, seen, planes, rays, context, pyramid[0], size)
+        small = self._encoder_input(reference)
+        pyramid = self.backbone(small)
+        rays = pixel_rays(intrinsics, *pyramid[1].shape[-2:], stride=4 * cfg.shrink)
+        single, context = self.single(pyramid, rays, batch["depth_range"], small.shape[-2:])
+        single = resize_like(single, reference)
+
+        # The source views pass only as much of the encoder as matching needs.
+        source_pyramid = self.backbone(self._encoder_input(sources), cfg.match_stages) if cfg.match_stages else []
+        features, detail = self.matcher.features(reference, pyramid[1:])
+        source_features = self.matcher.features(sources, source_pyramid[1:])[0].unflatten(0, (len(reference), -1))
+        colour = F.avg_pool2d((reference + 0.02).log() + 1.5, 3, 4, 1, count_include_pad=False)
+        rays = pixel_rays(intrinsics, *colour.shape[-2:], stride=4)
+        planes = log_depths(batch.get("sweep_range", batch["depth_range"]), cfg.planes, cfg.plane_power)
+        similarity, seen = self.matcher(features, source_features, rays, planes, batch)
+        context = resize_like(context, colour) if cfg.exchange else colour
+        multi, coarse = self.multi(similarity, seen, planes, rays, context, detail, size)
 
         # The fused loss trains the gate alone, so that each branch learns to stand by itself.
         fallback = single.detach()

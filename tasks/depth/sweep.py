@@ -7,11 +7,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tasks.depth.geometry import warp
-from tasks.depth.layers import Decoder, Upsampler, conv_block, conv_stack, join, resize_like
+from tasks.depth.geometry import project, sample
+from tasks.depth.layers import Decoder, Upsampler, conv_block, conv_stack, join, resize_like, to_planar
 
 SCALES = 4  # the cost volume is also averaged over about 3, 7 and 15 cells
 EMBEDDING = 8  # length of the vectors that say which cells lie on one surface
+
+
+def local_contrast(images: Tensor) -> Tensor:
+    """Colour and brightness against their surroundings, so that faint texture in a shadow counts like any other."""
+
+    def surroundings(x: Tensor) -> Tensor:
+        return resize_like(F.avg_pool2d(x, 6, ceil_mode=True), x)
+
+    brightness = (images + 0.02).log()
+    relative = brightness - surroundings(brightness)
+    grey = relative.mean(1, keepdim=True)
+    return join(4 * (relative - grey), grey / (surroundings(grey.abs()) + 0.03))
 
 
 class Matcher(nn.Module):
@@ -19,57 +31,64 @@ class Matcher(nn.Module):
 
     def __init__(self, channels: Sequence[int], length: int) -> None:
         super().__init__()
-        self.levels = nn.ModuleList(nn.Conv2d(c, 2 * length, 1) for c in channels)
-        self.describe = nn.Conv2d(2 * length, length, 3, padding=1, bias=False, padding_mode="replicate")
+        self.width = length + 8
+        self.texture = nn.Conv2d(4, self.width, 5, stride=2, padding=2)
+        self.levels = nn.ModuleList(nn.Conv2d(c, self.width, 1, bias=False) for c in channels)
+        self.describe = nn.Conv2d(self.width, length, 3, padding=1, bias=False)
+
+    def features(self, images: Tensor, pyramid: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Matching features, and the layer before them. They have stride 2: a tenth of the depth can be one pixel."""
+        x = self.texture(local_contrast(images))
+        for level, encoded in zip(self.levels, pyramid, strict=False):
+            x = x + resize_like(level(encoded), x)
+        hidden = F.relu(x, inplace=True)
+        x = self.describe(hidden).float()
+        return to_planar(x - resize_like(F.avg_pool2d(x, 6, ceil_mode=True), x)), hidden
 
     def forward(
-        self, pyramid: list[Tensor], rays: Tensor, planes: Tensor, batch: dict[str, Any]
+        self, reference: Tensor, sources: Tensor, rays: Tensor, planes: Tensor, batch: dict[str, Any]
     ) -> tuple[Tensor, Tensor]:
         """[B, D, h, w] each: cosine similarity less its mean over the planes, and the share of sources in sight."""
-        x = self.levels[-1](pyramid[-1])
-        for level, finer in zip(list(self.levels)[-2::-1], pyramid[-2::-1], strict=True):
-            x = level(finer) + resize_like(x, finer)
-        # Features are at stride 2, because a tenth of the depth can be a fifth of a stride-4 cell. Without their
-        # local mean, the faint texture of a dark or plain surface counts as much as a strong one.
-        features = self.describe(F.relu(x)).float()
-        features = features - resize_like(F.avg_pool2d(features, 4, ceil_mode=True), features)
-        reference, *sources = features.contiguous().unflatten(0, (len(rays), -1)).unbind(1)
         reference = F.normalize(reference[..., ::2, ::2].contiguous(), dim=1, eps=1e-4)
         total, seen = torch.zeros((), device=rays.device), torch.zeros((), device=rays.device)
-        for view, source in enumerate(sources):
+        for view, source in enumerate(sources.unbind(1)):
             camera, pose = batch["intrinsics"][:, view + 1], batch["source_from_reference"][:, view]
-            warped, visible = warp(source, planes.exp(), rays, camera, pose, stride=2)
-            total, seen = total + Cosine.apply(warped, reference) * visible, seen + visible
+            grid, visible = project(planes.exp(), rays, camera, pose, source.shape[-2:], stride=2)
+            # Eight channels at a time stay in the CPU's cache, which makes the backward pass several times faster.
+            warped = (sample(part, grid) for part in source.split(8, 1))
+            total, seen = total + Cosine.apply(reference, *warped) * visible, seen + visible
         similarity, in_sight = total / seen.clamp(min=1), seen > 0
         mean = similarity.sum(1, keepdim=True) / in_sight.sum(1, keepdim=True).clamp(min=1)
-        return (similarity - mean) * in_sight, seen / len(sources)
+        return (similarity - mean) * in_sight, seen / sources.shape[1]
 
 
 class Cosine(torch.autograd.Function):
-    """Cosine of warped features [B, C, D, h, w] with unit ones [B, C, h, w].
+    """Cosine of unit features [B, C, h, w] with warped ones [B, C, D, h, w], which come split along C.
 
     It goes channel by channel. Autograd would make five temporary copies of the largest tensor in the model.
     """
 
     @staticmethod
-    def forward(ctx: Any, warped: Tensor, unit: Tensor) -> Tensor:
-        dot, square = torch.zeros_like(warped[:, 0]), torch.full_like(warped[:, 0], 1e-6)
-        for channel, direction in zip(warped.unbind(1), unit[:, :, None].unbind(1), strict=True):
+    def forward(ctx: Any, unit: Tensor, *parts: Tensor) -> Tensor:
+        channels = [channel for part in parts for channel in part.unbind(1)]
+        dot, square = torch.zeros_like(channels[0]), torch.full_like(channels[0], 1e-6)
+        for channel, direction in zip(channels, unit[:, :, None].unbind(1), strict=True):
             dot.addcmul_(channel, direction)
             square.addcmul_(channel, channel)
-        inverse_length = square.rsqrt()
-        cosine = dot * inverse_length
-        ctx.save_for_backward(warped, unit, inverse_length, cosine)
+        inverse_length = square.rsqrt_()
+        cosine = dot.mul_(inverse_length)
+        ctx.save_for_backward(unit, inverse_length, cosine, *parts)
         return cosine
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        warped, unit, inverse_length, cosine = ctx.saved_tensors
-        along = grad * inverse_length
-        to_warped = (along[:, None] * unit[:, :, None]).addcmul_(
-            warped, (along * cosine * inverse_length)[:, None], value=-1
-        )
-        return to_warped, torch.stack([(channel * along).sum(1) for channel in warped.unbind(1)], 1)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        unit, inverse_length, cosine, *parts = ctx.saved_tensors
+        along = grad.contiguous() * inverse_length
+        shrink = (along * cosine * inverse_length)[:, None]
+        directions = unit[:, :, None].split([part.shape[1] for part in parts], 1)
+        to_unit = torch.stack([(channel * along).sum(1) for part in parts for channel in part.unbind(1)], 1)
+        pairs = zip(parts, directions, strict=True)
+        return to_unit, *((along[:, None] * direction).addcmul_(part, shrink, value=-1) for part, direction in pairs)
 
 
 def pool_along_surfaces(volume: Tensor, embedding: Tensor, trust: Tensor) -> Tensor:
@@ -78,7 +97,7 @@ def pool_along_surfaces(volume: Tensor, embedding: Tensor, trust: Tensor) -> Ten
         block = max(2, round((volume.shape[2] * volume.shape[3] / 600) ** 0.5))  # bounds the number of keys
         values, keys, trust = (F.avg_pool2d(x, block, ceil_mode=True).flatten(2) for x in (volume, embedding, trust))
         logits = torch.baddbmm(trust - keys.square().sum(1, keepdim=True), 2 * embedding.flatten(2).mT, keys)
-        return (values @ logits.softmax(2).mT).view(volume.shape)
+        return (logits.softmax(2) @ values.mT).mT.contiguous().view(volume.shape)
 
 
 class MultiView(nn.Module):
@@ -132,7 +151,7 @@ class MultiView(nn.Module):
             x = level(x)
             pyramid.append(x)
         features = self.decoder(pyramid)
-        outputs = self.outputs(self.head(features)).float().contiguous()
+        outputs = to_planar(self.outputs(self.head(features)).float())
         mix, embedding, trust, offset, confidence, votes = outputs.split(self.parts, 1)
 
         volumes.append(pool_along_surfaces(similarity, torch.cat([embedding, 8 * rays[:, :2]], 1), 2 * trust))
@@ -163,4 +182,4 @@ def enlarge(volume: Tensor, factor: int, like: Tensor) -> Tensor:
     height, width = volume.shape[-2:]
     padded = F.pad(volume, (0, 1, 0, 1), mode="replicate")
     large = F.interpolate(padded, (factor * height + 1, factor * width + 1), mode="bilinear", align_corners=True)
-    return large[..., : like.shape[2], : like.shape[3]].contiguous()
+    return to_planar(large[..., : like.shape[2], : like.shape[3]])

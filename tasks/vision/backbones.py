@@ -69,10 +69,13 @@ class FrozenNorm(nn.Module):
         self.register_buffer("running_var", torch.ones(channels))
 
     def forward(self, conv: nn.Conv2d, x: Tensor) -> Tensor:
-        """norm(conv(x)) as one convolution, which saves a pass over the activations and a copy of them."""
+        """norm(conv(x)). The scale goes onto the filters or onto the result, whichever is smaller."""
         scale = self.weight * (self.running_var + 1e-5).rsqrt()
-        weight = conv.weight * scale[:, None, None, None]
-        return F.conv2d(x, weight, self.bias - self.running_mean * scale, conv.stride, conv.padding)
+        shift = self.bias - self.running_mean * scale
+        if conv.weight[0].numel() * conv.stride[0] ** 2 > 4 * x.shape[2] * x.shape[3]:  # in a batch of about 4
+            y = conv(x)
+            return torch.addcmul(shift[:, None, None].to(y.dtype), y, scale[:, None, None].to(y.dtype))
+        return F.conv2d(x, conv.weight * scale[:, None, None, None], shift, conv.stride, conv.padding)
 
 
 def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
@@ -136,13 +139,9 @@ class ResNet(nn.Module):
         return getattr(self, f"layer{number}")(x)
 
     def forward(self, x: Tensor, stages: int | None = None) -> list[Tensor]:
-        return self.extend([self.stem(x)], stages)
-
-    def extend(self, features: list[Tensor], stages: int | None = None) -> list[Tensor]:
-        """Continue a pyramid that was stopped early."""
-        for number in range(len(features), len(self.channels) if stages is None else stages + 1):
-            x = F.max_pool2d(features[0], 3, 2, 1) if number == 1 else features[-1]
-            features = [*features, self.stage(number, x)]
+        features = [self.stem(x)]
+        for number in range(1, len(self.channels) if stages is None else stages + 1):
+            features.append(self.stage(number, F.max_pool2d(features[0], 3, 2, 1) if number == 1 else features[-1]))
         return features
 
     def load_pretrained(self, source: str = "auto") -> None:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tasks.depth import losses
-from tasks.depth.geometry import pixel_rays, warp
+from tasks.depth.geometry import pixel_rays, project, sample
 from tasks.depth.metrics import depth_metrics
 from tasks.depth.scene import from_euler, from_quaternion, pinhole, resize_intrinsics, rigid
 from tasks.depth.sources import perturb
@@ -18,14 +18,9 @@ COORDINATES = torch.stack(torch.meshgrid(torch.arange(16.0), torch.arange(12.0),
 def landing(pose, depth, source_intrinsics=K, stride=1):
     """Where each reference pixel lands in the source, [2, H, W], and whether it is seen."""
     source = COORDINATES[..., ::stride, ::stride]
-    seen, visible = warp(
-        source,
-        torch.full((1, 1, 1, 1), depth),
-        pixel_rays(K, 12, 16),
-        source_intrinsics,
-        torch.tensor(pose)[None],
-        stride,
-    )
+    depths, poses = torch.full((1, 1, 1, 1), depth), torch.tensor(pose)[None]
+    grid, visible = project(depths, pixel_rays(K, 12, 16), source_intrinsics, poses, source.shape[-2:], stride)
+    seen = sample(source, grid)
     return seen[0, :, 0], visible[0, 0]
 
 
@@ -73,8 +68,10 @@ def test_the_hand_written_cosine_and_its_gradient():
     generator = torch.Generator().manual_seed(0)
     warped = torch.randn(2, 4, 3, 2, 2, dtype=torch.float64, generator=generator, requires_grad=True)
     unit = torch.nn.functional.normalize(torch.randn(2, 4, 2, 2, dtype=torch.float64, generator=generator), dim=1)
-    assert torch.allclose(Cosine.apply(warped, unit), torch.cosine_similarity(warped, unit[:, :, None]), atol=1e-4)
-    assert torch.autograd.gradcheck(Cosine.apply, (warped, unit.requires_grad_()))
+    assert torch.allclose(
+        Cosine.apply(unit, *warped.split(3, 1)), torch.cosine_similarity(warped, unit[:, :, None]), atol=1e-4
+    )
+    assert torch.autograd.gradcheck(Cosine.apply, (unit.requires_grad_(), *warped.split(3, 1)))
 
 
 def test_metrics_against_values_worked_out_by_hand():
@@ -95,7 +92,7 @@ def test_metrics_against_values_worked_out_by_hand():
 
 def test_losses_against_values_worked_out_by_hand():
     truth, depth = torch.tensor([[[2.0, 1.0, 0.0]]]), torch.tensor([[[3.0, 4.0, 5.0]]])
-    assert losses.depth_error(depth, truth, truth > 0).item() == pytest.approx(math.log(6))
+    assert losses.depth_error(depth, truth, truth > 0).item() == pytest.approx(0.5 + 3)
     assert losses.depth_error(depth, truth, truth > 0, in_metres=True) == 4
     assert losses.confidence_error(torch.full_like(depth, 0.4), depth, truth, truth > 0).item() == pytest.approx(
         0.1 + 0.4

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
+from tasks.depth.augment import AugmentConfig
 from tasks.depth.dataset import DepthRange, DepthSet, ViewConfig
 from tasks.depth.demo import write_scene
 from tasks.depth.formats import read_scenes
@@ -14,7 +15,7 @@ from tasks.depth.scene import ReadOptions
 from train_depth import Config, compute_losses, loss_masks
 
 SMALL = ModelConfig(backbone="tiny", planes=12, bins=8, widths=(16, 16, 16, 16), head_width=16)
-LIKE_PAPER = replace(SMALL, stages=4, match_stages=2, convs=2, exchange=True)
+LIKE_PAPER = replace(SMALL, stages=4, match_stages=2, convs=2, exchange=True, shrink=1, plane_power=0)
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,7 @@ def scenes(tmp_path_factory):
 
 
 def make_batch(scenes, seeds=(0, 1), **views):
-    data = DepthSet(scenes, ViewConfig(noise_share=0, **views), DepthRange(0.5, 3, 10))
+    data = DepthSet(scenes, ViewConfig(augment=AugmentConfig(noise_share=0), **views), DepthRange(0.5, 3, 10))
     return default_collate([data.sample(2, np.random.default_rng(seed)) for seed in seeds])
 
 
@@ -73,7 +74,7 @@ def test_any_size_and_number_of_views(scenes, size, sources):
     assert outputs["fused"].isfinite().all()
 
 
-def test_zoom_and_mirror_keep_depth_intrinsics_and_poses_consistent(scenes):
+def test_zoom_mirror_and_occluders_keep_depth_intrinsics_and_poses_consistent(scenes):
     batch = make_batch(scenes, seeds=range(16))
 
     def error(poses):
@@ -81,6 +82,8 @@ def test_zoom_and_mirror_keep_depth_intrinsics_and_poses_consistent(scenes):
 
     poses = batch["source_from_reference"]
     assert {bool(x > 0) for x in poses[:, 0, 0, 3]} == {True, False}
+    errors = colour_errors(batch["images"], batch["depth"], batch["intrinsics"], poses)
+    assert errors[(batch["occluder"][:, None] > 0).expand_as(errors)].nanmedian() < 0.01
     assert (error(poses) < 0.5 * error(torch.eye(4).expand_as(poses))).all()
 
 

@@ -17,7 +17,18 @@ def folder(tmp_path_factory):
     for seed in range(6):
         write_scene(folder / "data" / ("train" if seed else "val") / f"room{seed}", seed, frames=6, size=(40, 60))
     model = (*TINY_MODEL, "--model.planes", 24, "--model.match_channels", 8, "--backbone_lr_scale", 1)
-    run("train_depth.py", "--data", folder / "data", *model, "--max_steps", 120, "--output_dir", folder / "run")
+    run(
+        "train_depth.py",
+        "--data",
+        folder / "data",
+        *model,
+        "--model.shrink",
+        1,
+        "--max_steps",
+        150,
+        "--output_dir",
+        folder / "run",
+    )
     return folder
 
 

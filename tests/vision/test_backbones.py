@@ -6,12 +6,13 @@ from common.errors import UserError
 from tasks.vision.backbones import FrozenNorm, ResNet
 
 
-def test_the_folded_norm_equals_batch_norm_in_evaluation():
+@pytest.mark.parametrize("side", [3, 9])
+def test_the_folded_norm_equals_batch_norm_in_evaluation(side):
     conv, ours, theirs = torch.nn.Conv2d(3, 4, 3, 2, 1, bias=False), FrozenNorm(4), torch.nn.BatchNorm2d(4).eval()
     state = {name: torch.rand(4) for name in ours.state_dict()}
     ours.load_state_dict(state)
     theirs.load_state_dict(state, strict=False)
-    x = torch.randn(2, 3, 9, 9)
+    x = torch.randn(2, 3, side, side)
     torch.testing.assert_close(ours(conv, x), theirs(conv(x)))
 
 
