@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -142,3 +143,18 @@ def record(folder):
 
     _before(Sampler, "_load", note)
     _before(Run, "record_update", dump)
+
+
+def count_device_reads(path):
+    """Write, per step, the places in the script and `common` that read a tensor's value, which on a GPU is a wait."""
+    _track_step()
+
+    def note(*_):
+        caller = sys._getframe(2)
+        file = Path(caller.f_code.co_filename)
+        if _now["step"] and (file.parent.name == "common" or file.name.startswith("train_")):
+            with path.open("a") as log:
+                log.write(json.dumps([_now["step"], caller.f_code.co_name]) + "\n")
+
+    for name in ("item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__"):
+        _before(torch.Tensor, name, note)

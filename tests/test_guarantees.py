@@ -313,3 +313,10 @@ def test_a_copy_of_the_script_runs_under_its_new_name(script, tmp_path):
     run(copy, *script.flags, "--max_steps", 1, cwd=tmp_path)
     assert step_of(list_checkpoints(tmp_path / "runs" / "mine")[-1]) == 1
     assert results(tmp_path / "runs" / "mine")
+
+
+def test_an_ordinary_step_reads_from_the_device_once(script, tmp_path):
+    hooks = [partial(faults.count_device_reads, tmp_path / "reads")]
+    script.run(tmp_path / "run", "--max_steps", 40, "--stop_after", 3, "--log_every", 0, hooks=hooks)
+    reads = [json.loads(line) for line in (tmp_path / "reads").read_text().splitlines()]
+    assert [name for step, name in reads if step == 2] == ["step_if_finite"]

@@ -1,0 +1,135 @@
+"""What benchmarks/speed.py installs in a script's process, to measure it or to switch a default off."""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import common.optim
+from common.run import Run
+from common.sampling import Sampler
+
+MARK = "measured: "
+
+
+def report(**figures: float) -> None:
+    print(MARK + json.dumps(figures), flush=True)
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def one_thread() -> None:
+    torch.set_num_threads(1)
+
+
+def without_channels_last() -> None:
+    torch.channels_last = torch.contiguous_format
+
+
+def without_fused_adamw() -> None:
+    setattr(common.optim, "AdamW", lambda groups, lr, fused: torch.optim.AdamW(groups, lr))  # noqa: B010
+
+
+def report_start_and_memory() -> None:
+    """The seconds from after the imports to the first step, and the peak memory."""
+    launched, steps = time.perf_counter(), Run.steps
+
+    def watched(run: Run) -> Iterator[tuple[int, list[Any]]]:
+        report(start=time.perf_counter() - launched, batch_size=run.cfg.batch_size)
+        yield from steps(run)
+        report(memory=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+    setattr(Run, "steps", watched)  # noqa: B010
+
+
+def race_a_bare_loop(warm_up: int, with_lightning: bool) -> None:
+    """Follow each of the script's steps with one of a bare loop: the same model, batch, loss, clipping and optimizer.
+
+    Taking turns makes both feel the same noise. The script's time runs from fetching its batch to the end of its logging.
+    """
+    steps, load, cached = Run.steps, Sampler.load, {}
+    calls: dict[str, Any] = {}
+
+    def load_once(sampler: Sampler, step: int, *place: int) -> Any:
+        if sampler not in cached:
+            cached[sampler] = load(sampler, step, *place)
+        return cached[sampler]
+
+    def racing(run: Run) -> Iterator[tuple[int, list[Any]]]:
+        script = vars(sys.modules["__main__"])
+        compute_losses = script["compute_losses"]
+        script["compute_losses"] = lambda *args: (calls.setdefault("loss", args), compute_losses(*args))[1]
+        watch = run.model.register_forward_hook(lambda _, args, outputs: calls.update(inputs=args, outputs=outputs))
+        if prepare := script.get("prepare"):  # train_hmr.py renders its images in the step: those are data too
+            script["prepare"] = lambda *args: calls.get("batch") or calls.setdefault("batch", prepare(*args))
+        optimizer = getattr(run.optimizer, "optimizer")  # noqa: B009
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+
+        def loss() -> Tensor:
+            outputs = run.model(*calls["inputs"])
+            return compute_losses(*(outputs if arg is calls["outputs"] else arg for arg in calls["loss"]))["total"]
+
+        def bare_step() -> float:
+            start = now()
+            loss().backward()
+            nn.utils.clip_grad_norm_(parameters, run.cfg.max_grad_norm)
+            optimizer.step()
+            optimizer.zero_grad()
+            if run.average is not None:
+                run.average.update(run.step)
+            return now() - start
+
+        times, last = [], 0.0
+        for item in steps(run):
+            yield item
+            watch.remove()
+            times.append((now() - last, bare_step()))
+            last = now()
+        script_times, bare_times = zip(*times[warm_up:-1], strict=True)  # the last step saves a checkpoint
+        report(script=sum(script_times) / sum(bare_times))
+        if with_lightning:
+            report(lightning=race_lightning(run, loss, optimizer, bare_step))
+
+    setattr(Sampler, "load", load_once)  # noqa: B010
+    setattr(Run, "steps", racing)  # noqa: B010
+
+
+def race_lightning(run: Run, loss: Callable[[], Tensor], optimizer: Any, bare_step: Callable[[], float]) -> float:
+    """The same race for Lightning's Trainer, logging to TensorBoard as often as the script."""
+    import lightning
+
+    times, clock = [], [0.0]
+
+    class Module(lightning.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = run.model
+
+        def training_step(self, batch: object) -> Tensor:
+            self.log("loss", total := loss(), batch_size=1)
+            return total
+
+        def configure_optimizers(self) -> Any:
+            return optimizer
+
+        def on_train_batch_end(self, *_: object) -> None:
+            optimizer.zero_grad()
+            times.append((now() - clock[0], bare_step()))
+            clock[0] = now()
+
+    options = {"max_steps": 27, "log_every_n_steps": 25, "gradient_clip_val": run.cfg.max_grad_norm, "devices": 1}
+    trainer = lightning.Trainer(
+        default_root_dir=run.cfg.folder, enable_checkpointing=False, enable_progress_bar=False, **options
+    )
+    trainer.fit(Module(), list(range(27)))
+    trainer_times, bare_times = zip(*times[2:], strict=True)
+    return sum(trainer_times) / sum(bare_times)
