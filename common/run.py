@@ -59,7 +59,7 @@ class Run:
         self.weights_file = f"model_{len(accelerator._models)}.safetensors" if cfg.ema_decay else "model.safetensors"
         self.average = MovingAverage(self.model, cfg.ema_decay, accelerator) if cfg.ema_decay else None
         self.step = 0  # updates done, counting the one under way
-        self.from_scratch = True  # neither resumed nor started from other weights
+        self.from_scratch = True  # False once a checkpoint or --init_from has supplied the backbone
         # What a checkpoint carries besides tensors.
         self.progress: dict[str, Any] = {"skipped_steps": 0, "bad_streak": 0, "best": {}, "results": {}, "origin": None}
         self.window = Totals()  # losses since the last log line
@@ -90,8 +90,9 @@ class Run:
                 finished = self.step >= cfg.max_steps
                 log.info(f"This run finished at step {self.step}." if finished else f"Resuming from {checkpoint}")
             elif cfg.init_from is not None:
-                Weights(cfg.init_from).load_into(self.model, strict=False)
-                self.from_scratch = False
+                lacking = Weights(cfg.init_from).load_into(self.model, strict=False)
+                backbone = [key for key in self.model.state_dict() if key.startswith("backbone.")]
+                self.from_scratch = 2 * len(set(backbone) & set(lacking)) > len(backbone)
             if cfg.checkpoint is not None:
                 self.progress["origin"] = str(cfg.checkpoint.resolve())
             ranks.on_main(self._open_logs)

@@ -67,8 +67,8 @@ class Weights:
         self.facts: dict[str, Any] = header.get("facts", {})
         self.tensors: dict[str, Tensor] = load_file(self.path)
 
-    def load_into(self, model: nn.Module, strict: bool = True) -> None:
-        """Copy the tensors into `model`. What does not match is an error if `strict`, or else is reported."""
+    def load_into(self, model: nn.Module, strict: bool = True) -> list[str]:
+        """Copy the tensors into `model`, and name those it still lacks. A mismatch is an error if `strict`."""
         own = model.state_dict()
         fitting = {key: value for key, value in self.tensors.items() if key in own and own[key].shape == value.shape}
         misfits = {
@@ -87,3 +87,4 @@ class Weights:
         log.info(f"Loaded {len(fitting)} of {len(own)} tensors from {self.path} (step {self.step})")
         if report:
             log.warning(f"Tensors that did not match: {report}")
+        return [key for key in own if key not in fitting]

@@ -103,10 +103,12 @@ class FusionDepth(nn.Module):
     `source_from_reference` [B, V - 1, 4, 4] and `depth_range` [B, 2]. Any V from 2 and any H and W will do.
     """
 
-    def __init__(self, cfg: ModelConfig) -> None:
+    def __init__(self, cfg: ModelConfig, backbone: nn.Module | None = None) -> None:
         super().__init__()
+        if backbone is None:
+            backbone = ConvNeXt(cfg.stages) if cfg.backbone == "convnext_tiny" else ResNet(cfg.backbone, cfg.stages)
         self.cfg = cfg
-        self.backbone = ConvNeXt(cfg.stages) if cfg.backbone == "convnext_tiny" else ResNet(cfg.backbone, cfg.stages)
+        self.backbone: Any = backbone
         channels = self.backbone.channels
         self.single = SingleView(cfg, channels)
         self.matcher = Matcher(channels[1 : cfg.match_stages + 1], cfg.match_channels)
