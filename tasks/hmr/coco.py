@@ -112,7 +112,7 @@ def read_coco(path: Path, content: Any, find: ImageFinder, skipped: Skipped, cro
     for number, entry in enumerate(content["annotations"]):
         with skip_if_malformed(skipped, f"annotation {number}"):
             image = images[entry["image_id"]]
-            if entry.get("iscrowd") or entry.get("category_id") in others:
+            if float(entry.get("iscrowd") or 0) or entry.get("category_id") in others:
                 continue
             name, sequence = image["file_name"], str(image.get("sequence", ""))
             if crowd_only and sequence not in CROWD_SEQUENCES:

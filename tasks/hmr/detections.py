@@ -105,9 +105,9 @@ class _DetectorFiles:
         people, unsure = [], 0
         for number, entry in enumerate(entries):
             with skip_if_malformed(self.skipped, f"{file.name} entry {number}"):
-                if entry.get("category_id", 1) not in (0, 1):
+                if float(entry.get("category_id", 1)) not in (0, 1):
                     continue
-                if entry.get("score", 1) < self.min_score:
+                if float(entry.get("score", 1)) < self.min_score:
                     unsure += 1
                     continue
                 image = photo or self._photo(entry.get("file_name", entry.get("image_id", stem)), file)
@@ -123,7 +123,7 @@ class _DetectorFiles:
 
     def _photo(self, name: object, file: Path) -> Path:
         """The photo with this name, stem or number: among those given, or else near the file."""
-        key = _key(Path(str(name)))
+        key = _key(Path(str(name).removesuffix(".0")))
         if key not in self.by_name and file.parent not in self.searched:
             self.searched.add(file.parent)
             nearby = [photo for folder in ImageFinder(file, self.folders).folders for photo in list_files(folder)]

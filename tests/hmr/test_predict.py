@@ -35,6 +35,7 @@ def photos(tmp_path):
     ("name", "content"),
     [
         ("results.json", [{"image_id": 7, "category_id": 1, "keypoints": KEYPOINTS.ravel(), "score": 0.8}]),
+        ("as_text.json", [{"image_id": 7.0, "category_id": "1", "keypoints": KEYPOINTS.astype(str), "score": "0.8"}]),
         ("alphapose.json", [{"image_id": "000000000007.jpg", "keypoints": KEYPOINTS.ravel(), "score": 2.5}]),
         ("openpose/000000000007_keypoints.json", {"version": 1.3, "people": [{"pose_keypoints_2d": OPENPOSE}]}),
     ],
