@@ -60,8 +60,10 @@ class Stages:
     """Until then a random viewpoint hypothesis is rendered; after it, the best."""
     continuous_from: float = 0.2
     """A continuous azimuth follows the best hypothesis until then, and then takes over."""
-    articulation_from: float = 0.08
+    articulation_from: float = 0.03
     """The bones begin to move."""
+    sculpting_from: float = 0.12
+    """The distance field begins to reshape the starting shape, whose legs have found their places by then."""
     rehearsal_from: float = 0.5
     """With a continuous azimuth, the encoder also learns from the model's own pictures of unseen views."""
     deformation_from: float = 0.7
@@ -80,11 +82,11 @@ class LossWeights:
     """Squared error of the silhouette."""
     distance: float = 100.0
     """Wrong pixels, by their distance from the true outline."""
-    coverage: float = 1500.0
+    coverage: float = 500.0
     """Squared distance from uncovered pixels to the body. It draws legs apart."""
-    color: float = 1.0
+    color: float = 3.0
     """Absolute colour error."""
-    features: float = 2.0
+    features: float = 6.0
     """Squared error of the feature field."""
     flow: float = 100.0
     """Squared error of the motion between frames, where there are flow files."""
@@ -92,7 +94,7 @@ class LossWeights:
     """Change of viewpoint and joints within a window."""
     hypothesis: float = 0.1
     """Cross-entropy of the hypotheses' scores."""
-    rehearsal: float = 1.0
+    rehearsal: float = 3.0
     """Squared error of the viewpoint on the model's own pictures."""
     adversarial: float = 0.02
     """Silhouettes from random azimuths should pass for real."""
@@ -100,10 +102,12 @@ class LossWeights:
     """The distance field should have slope 1."""
     curvature: float = 1e-4
     """The surface should be smooth."""
-    joints: float = 0.2
+    joints: float = 0.1
     """Squared joint angles."""
     tilt: float = 0.05
     """Squared elevation and roll, which keeps y up."""
+    zoom: float = 0.01
+    """Squared approach to the camera. Without it the shape shrinks to a few grid cells as it comes closer."""
     deformation: float = 10.0
     """Squared offsets from the rest shape."""
     revival: float = 1.0
@@ -181,10 +185,13 @@ PRESETS: dict[str, dict[str, Any]] = {
             **{"bank_size": 60, "bank_top": 10},
         },
         "stages": {
-            **{"explore_until": 0.007, "articulation_from": 0.022, "adversarial": (0.09, 0.33)},
+            **{"explore_until": 0.007, "sculpting_from": 0.0, "articulation_from": 0.022, "adversarial": (0.09, 0.33)},
             **{"fine_grid_from": 0.55, "deformation_from": 0.87},
         },
-        "weights": {"color": 0.1, "coverage": 0.0, "adversarial": 0.01, "joints": 0.02, "deformation": 1.0},
+        "weights": {
+            **{"color": 0.1, "features": 1.0, "coverage": 0.0},
+            **{"adversarial": 0.01, "joints": 0.02, "deformation": 1.0},
+        },
         "clips": {"window": 1, "color_jitter": 0.0},
         "feature_size": 448,
         "max_steps": 900_000,
@@ -242,6 +249,7 @@ def stage_at(step: int, cfg: Config, continuous: bool) -> Stage:
         search=not continuous or progress < stages.continuous_from,
         explore=progress < stages.explore_until,
         articulate=progress >= stages.articulation_from,
+        sculpt=progress >= stages.sculpting_from,
         deform=progress >= stages.deformation_from,
         fine=progress >= stages.fine_grid_from,
         rehearse=continuous and progress >= stages.rehearsal_from,
@@ -261,6 +269,7 @@ def compute_losses(
         "color": losses.color_loss(outputs, batch),
         "joints": outputs["joints"].square().mean(),
         "tilt": outputs["view"][:, ::2].square().mean(),
+        "zoom": outputs["position"][:, 2].square().mean(),
         "deformation": outputs["offsets"].square().mean(),
     }
     if "features" in batch:
@@ -271,6 +280,7 @@ def compute_losses(
         terms["smoothness"] = losses.smoothness_loss(outputs, window)
     if "scores" in outputs:
         terms["hypothesis"] = losses.hypothesis_loss(outputs)
+    if "slope" in outputs:
         terms["eikonal"] = (outputs["slope"] - 1).square().mean()
         terms["curvature"] = outputs["curvature"].square().mean()
         terms["revival"] = outputs["lost_shape"].abs().mean()
@@ -321,7 +331,7 @@ def train(cfg: Config, accelerator: Accelerator) -> None:
     sampler = Sampler(train_sets, cfg, in_turn=True, shuffle=cfg.clips.sampling != "sweep")
     model = make_model(cfg, facts)
     discriminator = judge = MaskDiscriminator(cfg.model.render_size, model.species_size)
-    optimizer = make_optimizer(model, cfg, {"fields": cfg.field_lr_scale, "bank": cfg.field_lr_scale})
+    optimizer = make_optimizer(model, cfg, dict.fromkeys(("fields", "starting_shape", "bank"), cfg.field_lr_scale))
     judge_optimizer = make_optimizer(discriminator, cfg)
     model, judge, optimizer, judge_optimizer = accelerator.prepare(model, judge, optimizer, judge_optimizer)
     seen = ClipSet([clip for data in train_sets for clip in data.clips], "training frames", store=train_sets[0].store)
@@ -411,18 +421,18 @@ def predict(cfg: Config, accelerator: Accelerator) -> None:
     data = ClipSet(clips, "all frames, against their masks" if masked else "all frames, some against guessed masks")
     add_features({"predict": data}, weights.facts, str(accelerator.device))
 
-    reconstructor, ious = Reconstructor(model, data.store), {}
+    reconstructor = Reconstructor(model, data.store)
+    scores: list[dict[str, Tensor]] = []
     for clip, name in zip(data.clips, export.clip_names(data.clips, stems, cfg.folder), strict=True):
         result = reconstructor(clip.frames)
         results = {"": result}
         if refine := refiner(reconstructor, cfg):
             results["refined/"] = result = refine(result)
-        for scores in mask_scores(reconstructor, results):
-            ious = {key: [*ious.get(key, ()), *values.tolist()] for key, values in scores.items()}
+        scores += mask_scores(reconstructor, results)
         export.write_clip(model, result, stems, name, cfg.fps)
         log.info(f"{clip.name}: {name}.glb")
-    summary = {"count": len(ious["mask_iou"]), "protocol": data.describe_protocol(cfg.model.sees_mask)}
-    summary |= {key: float(np.mean(values)) for key, values in ious.items()}
+    summary = {"count": len(all_frames(clips)), "protocol": data.describe_protocol(cfg.model.sees_mask)}
+    summary |= {key: torch.cat([part[key] for part in scores]).mean().item() for key in scores[0]}
     write_json(cfg.folder / "results.json", {"step": weights.step, "sets": {"predict": summary}})
     log.info(f"{table('predict', summary)}\nMasks, overlays and turntables: {cfg.folder}")
 

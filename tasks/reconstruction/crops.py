@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
+from PIL.PngImagePlugin import PngImageFile
 
 from common.errors import UserError
 from tasks.vision.images import image_size, open_image, read_image, read_values
@@ -86,6 +87,10 @@ def read_mask(frame: Frame) -> tuple[np.ndarray, np.ndarray, bool]:
         raise UserError(f"{frame.image} has no mask.")
     ids, known = read_labels(frame.mask)
     height, width = image_size(frame.image)
+    if ids.shape == (width, height) != (height, width):  # perhaps drawn by a tool that ignored the photo's EXIF turn
+        with open_image(frame.image) as image:
+            turns = {6: -1, 8: 1}.get(image.getexif().get(ExifTags.Base.Orientation, 1), 0)
+        ids, known = np.rot90(ids, turns), np.rot90(known, turns)
     if ids.shape != (height, width):
         if abs(ids.shape[0] * width / (ids.shape[1] * height) - 1) > 0.02:
             raise UserError(f"the mask's proportions ({ids.shape[1]}x{ids.shape[0]}) are not the image's")
@@ -153,13 +158,12 @@ def read_flow(path: Path) -> np.ndarray:
         width, height = np.frombuffer(raw[4:12].ljust(8, b"\0"), "<i4").tolist()
         if raw[:4] != b"PIEH" or min(width, height) < 1 or len(raw) != 12 + 8 * width * height:
             raise UserError(f"{path} is not a whole Middlebury .flo file.")
-        flow = np.frombuffer(raw, "<f4", offset=12).reshape(height, width, 2) / np.float32([width, height])
+        flow = np.frombuffer(raw, "<f4", offset=12).reshape(height, width, 2) / np.array([width, height], "f4")
         return flow.transpose(2, 0, 1)
     # Pillow keeps only the high byte of 16-bit colour. Told that the file is little-endian, it keeps the low one.
     with open_image(path) as image:
-        tile = image.tile[0]
-        if tile[3] != "RGB;16B":
+        if not isinstance(image, PngImageFile) or image.tile[0].args != "RGB;16B":
             raise UserError(f"{path} must be a 16-bit RGB PNG: 8 bits cannot hold motion finer than a pixel.")
-        image.tile = [tile._replace(args="RGB;16L")]
+        image.tile = [image.tile[0]._replace(args="RGB;16L")]
         low = np.array(image)
     return ((256.0 * read_values(path) + low)[..., :2] / 65535 - 0.5).transpose(2, 0, 1).astype(np.float32)

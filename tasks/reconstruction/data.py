@@ -89,7 +89,8 @@ def hold_out(clips: list[Clip], held_out_stills: int) -> tuple[list[Clip], list[
     """
     train: list[Clip] = []
     val: list[Clip] = []
-    earlier, rules = {}, set()
+    earlier: dict[Frame, list[Frame]] = {}
+    rules = set()
     for group in by_species(clips).values():
         own = [clip for clip in group if clip.split == "val"] or [clip for clip in group if clip.split == "test"]
         group = [clip for clip in group if clip.split in (None, "train")]
@@ -217,7 +218,7 @@ class Windows:
             return {"flow": np.zeros((2, size, size), np.float32), "has_flow": np.array(0, np.float32)}
         height, width = image_size(frame.image)
         shares = F.interpolate(torch.from_numpy(read_flow(frame.flow))[None], (height, width), mode="bilinear")[0]
-        motion = frame.box.cut_channels(shares.numpy() * np.float32([width, height])[:, None, None], size)
+        motion = frame.box.cut_channels(shares.numpy() * np.array([width, height])[:, None, None], size)
         here = (np.mgrid[:size, :size][::-1] + 0.5) / size
         corners = np.array([frame.box.left - after.box.left, frame.box.top - after.box.top])[:, None, None]
         flow = 2 * ((here * frame.box.side + corners + motion) / after.box.side - here)

@@ -1,6 +1,6 @@
 """Validation sets, and the scores of one clip."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -15,7 +15,7 @@ from tasks.reconstruction.layouts import Clip
 from tasks.reconstruction.rendering import to_camera
 
 SCORE_SIZE = 128  # the crop's side for all image scores, whatever size the model was trained at
-Scores = dict[str, Tensor | float]  # a value per frame, or per transferred keypoint
+Scores = Mapping[str, Tensor | float]  # a value per frame, or per transferred keypoint
 Refiner = Callable[[Reconstruction], Reconstruction]
 
 
@@ -68,7 +68,7 @@ def score_clip(reconstructor: Reconstructor, data: ClipSet, clip: Clip, refine: 
         yield {"baseline/pck": keypoints.stay_put()}
 
 
-def mask_scores(reconstructor: Reconstructor, results: dict[str, Reconstruction]) -> Iterator[Scores]:
+def mask_scores(reconstructor: Reconstructor, results: dict[str, Reconstruction]) -> Iterator[dict[str, Tensor]]:
     """The IoU of some reconstructions of the same frames, by prefix."""
     for part, batch in reconstructor.batches(next(iter(results.values())).frames, SCORE_SIZE):
         mask, valid = batch["mask"] > 0.5, batch["valid"] > 0

@@ -71,8 +71,8 @@ class Extractor:
         if self.kind == "color":
             return F.adaptive_avg_pool2d(image, MAP_SIZE)[0]
         network = _network(self.backbone, self.weights, self.device)
-        maps = network(imagenet_normalise(image.to(self.device)))[-2:]
-        return torch.cat([F.interpolate(F.normalize(m, dim=1), MAP_SIZE, mode="bilinear") for m in maps], 1)[0].cpu()
+        levels = network(imagenet_normalise(image.to(self.device)))[-2:]
+        return torch.cat([F.interpolate(F.normalize(m, dim=1), MAP_SIZE, mode="bilinear") for m in levels], 1)[0].cpu()
 
 
 @dataclass

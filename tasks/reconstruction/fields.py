@@ -10,6 +10,7 @@ from tasks.reconstruction.skeleton import segment_distance
 from tasks.vision.raster import take
 
 BASE_FREQUENCY = 0.9 * 2 * math.pi / 7  # the longest wave spans a little more than the 7 units that shapes live in
+LEG_RADIUS, THINNEST_LEG = 0.14, 0.08
 
 
 def zero_linear(inputs: int, outputs: int) -> nn.Linear:
@@ -43,30 +44,61 @@ class Field(nn.Module):
         return self.output(x)
 
 
-class StartingShape(nn.Module):
-    """The signed distance, positive inside, that the learned shape adds to.
+class Ellipsoid(nn.Module):
+    """The published starting shape, twice as long as it is wide."""
 
-    Either an ellipsoid twice as long as it is wide, or a `stick_figure`: a trunk with a stub of a neck and the legs.
-    Growing four separate legs out of an ellipsoid takes tens of thousands of steps; reshaping four takes hundreds.
+    def feet(self, species: Tensor) -> None:
+        """It has none. The skeleton looks for them in the mesh."""
+
+    def forward(self, points: Tensor, species: Tensor, detail: Tensor) -> Tensor:
+        """Signed distance [P], positive inside, with the learned `detail` [P] added."""
+        return 1.05 - (points[:, :2].square().sum(1) + points[:, 2].square() / 4).sqrt() + detail
+
+
+class StickFigure(nn.Module):
+    """A starting shape of capsules (trunk, neck and legs) whose proportions are learned for each species.
+
+    Growing four separate legs out of an ellipsoid takes tens of thousands of steps; placing four takes hundreds.
     """
 
-    capsules: Tensor
-
-    def __init__(self, stick_figure: bool, legs: int) -> None:
+    def __init__(self, legs: int, species_size: int) -> None:
         super().__init__()
-        self.stick_figure = stick_figure
-        #          start           end             radius
-        trunk = [0, 0.25, -0.8, 0, 0.25, 0.6, 0.55]
-        neck = [0, 0.35, 0.9, 0, 0.7, 1.5, 0.28]
-        left_legs = [[0.3, 0.1, z, 0.3, -1.25, z, 0.15] for z in (0.6, -0.95)] if legs else []
-        self.register_buffer("capsules", torch.tensor([trunk, neck, *left_legs]), persistent=False)
+        self.legs = legs
+        self.proportions = zero_linear(species_size, 12)
 
-    def forward(self, points: Tensor) -> Tensor:
-        if not self.stick_figure:
-            return 1.05 - (points[:, :2].square().sum(1) + points[:, 2].square() / 4).sqrt()
-        starts, ends, radii = self.capsules.split(3, 1)
-        points = torch.cat([points[:, :1].abs(), points[:, 1:]], 1)
-        return (radii.T - segment_distance(points, starts, ends)).amax(1)
+    def capsules(self, species: Tensor) -> Tensor:
+        """Start, end and radius [4, 7] of the trunk, the neck, and the front and back leg on the side x > 0."""
+        change = self.proportions(species / 8).tanh()
+        trunk, head, legs = change[:4], change[4:6], change[6:].view(3, 2)
+        height, back, front, radius = change.new_tensor([0.25, -0.8, 0.6, 0.55]) + trunk * change.new_tensor(
+            [1, 1, 1, 0.35]
+        )
+        head_y, head_z = change.new_tensor([0.7, 1.5]) + 1.2 * head
+        leg_x, foot_y, leg_z = (
+            0.32 + 0.12 * legs[0],
+            -1.3 + 0.6 * legs[1],
+            torch.stack([front, back - 0.15]) + 0.4 * legs[2],
+        )
+        zero = torch.zeros_like(height)
+        rows = [
+            [zero, height, back, zero, height, front, radius],
+            [zero, height + 0.1, front + 0.3, zero, head_y, head_z, radius / 2],
+            *([x, height, z, x, y, z, zero + LEG_RADIUS] for x, y, z in zip(leg_x, foot_y, leg_z, strict=True)),
+        ]
+        return torch.stack([torch.stack(row) for row in rows])
+
+    def feet(self, species: Tensor) -> Tensor:
+        """The front and back foot [2, 3] on the side x > 0."""
+        return self.capsules(species)[2:, 3:6]
+
+    def forward(self, points: Tensor, species: Tensor, detail: Tensor) -> Tensor:
+        """Signed distance [P], positive inside, with the learned `detail` [P] added."""
+        starts, ends, radii = self.capsules(species).split(3, 1)
+        parts = radii.T - segment_distance(torch.cat([points[:, :1].abs(), points[:, 1:]], 1), starts, ends)
+        body = parts[:, :2].amax(1) + detail
+        # The quickest way to mend a leg that stands in the wrong place is to wear it away, so it may only get thinner.
+        thinning = LEG_RADIUS - THINNEST_LEG
+        return body.maximum(parts[:, 2:].amax(1) + thinning * F.elu(detail / thinning)) if self.legs else body
 
 
 class SemanticBank(nn.Module):

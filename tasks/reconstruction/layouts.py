@@ -11,6 +11,7 @@ import numpy as np
 from common.errors import Skipped, UserError
 from tasks.reconstruction.crops import Box, Frame, read_labels, read_mask
 from tasks.vision.files import IMAGE_SUFFIXES, by_stem, list_files, list_folders, natural_key, require_path
+from tasks.vision.images import open_image
 from tasks.vision.text import read_lines
 
 log = logging.getLogger("quartet")
@@ -67,6 +68,7 @@ def with_masks(clips: list[Clip], source: Path, object_id: int | None) -> list[C
             try:
                 if frame.mask is None:
                     raise UserError("no mask")
+                _require_whole(frame.image)
                 # A video follows one object throughout; each photo has its own.
                 chosen = object_id or (None if clip.stills else chosen) or _largest_object(frame.mask)
                 mask, _, others = read_mask(frame := replace(frame, object_id=chosen))
@@ -83,6 +85,12 @@ def with_masks(clips: list[Clip], source: Path, object_id: int | None) -> list[C
     if crowded and not object_id:
         log.warning(f"{source}: {crowded} masks hold several objects. Using the largest; --object_id picks another id.")
     return usable
+
+
+def _require_whole(path: Path) -> None:
+    with open_image(path) as image:
+        image.draft("L", (1, 1))  # a JPEG decodes much faster at an eighth of its size
+        image.load()
 
 
 def _largest_object(path: Path) -> int | None:

@@ -7,7 +7,7 @@ towards a camera that stands at z = CAMERA_DISTANCE. Azimuth 0 faces the camera,
 import logging
 import math
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
 import numpy as np
@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tasks.reconstruction.encoder import Articulator, code_head, make_backbone
-from tasks.reconstruction.fields import Field, SemanticBank, StartingShape, zero_linear
+from tasks.reconstruction.fields import Ellipsoid, Field, SemanticBank, StickFigure, zero_linear
 from tasks.reconstruction.rendering import (
     CAMERA_DISTANCE,
     Pose,
@@ -33,7 +33,7 @@ from tasks.vision.raster import rasterize, silhouette, take, vertex_normals
 
 log = logging.getLogger("quartet")
 Batch = dict[str, Tensor]
-RESIDUAL_SCALE = 0.25  # of the learned distance. At 1 it wears the legs away before the pose has put them in place.
+DETAIL_SCALE = 0.4  # slows the distance field down, so that a surface moves by less than a cell per step
 
 
 @dataclass
@@ -44,7 +44,7 @@ class ModelConfig:
     """Four scored azimuths, or a single one. `auto` is continuous for one video and hypotheses for a collection."""
     backbone: str = "resnet18"
     """A ResNet, or `dinov2` (frozen; needs the transformers package)."""
-    backbone_stages: int = 2
+    backbone_stages: int = 1
     """ResNet stages to keep."""
     sees_mask: bool = True
     """Show the encoder the mask, and blank the background. Otherwise the mask only places the crop."""
@@ -53,7 +53,7 @@ class ModelConfig:
     render_size: int = 64
     """Side of the crop that the losses compare, in pixels."""
     stick_figure: bool = True
-    """Start from a trunk with stubs for neck and legs, rather than from an ellipsoid."""
+    """Start from a trunk, a neck and legs of learned proportions, rather than from an ellipsoid."""
     extent: tuple[float, float, float] = (1.3, 2.3, 2.7)
     """Half the width, height and length of the space for the shape. A crop is 4.4 wide."""
     coarse_cell: float = 0.16
@@ -83,6 +83,7 @@ class Stage:
     search: bool = False  # try all four hypotheses against the targets, rather than trust the encoder's choice
     explore: bool = False  # render a random hypothesis
     articulate: bool = True
+    sculpt: bool = True  # add the learned distance field to the starting shape
     deform: bool = True
     fine: bool = True
     rehearse: bool = False  # also test the encoder on the model's own picture of a new view
@@ -100,7 +101,7 @@ class AnimalModel(nn.Module):
         self.bank = (
             SemanticBank(cfg.bank_size, cfg.bank_top, 2 * feature_size, species_size) if species_count > 1 else None
         )
-        self.starting_shape = StartingShape(cfg.stick_figure, cfg.legs)
+        self.starting_shape = StickFigure(cfg.legs, species_size) if cfg.stick_figure else Ellipsoid()
         self.fields = nn.ModuleDict(
             {
                 "distance": Field(1, species_size, *size),
@@ -124,7 +125,7 @@ class AnimalModel(nn.Module):
             shape = self.rest_shape(batch["descriptors"][0], stage)
             pose, view_outputs = self.estimate_pose(feature_map, shape, batch, stage)
             outputs = self.render(shape, pose, batch["mask"].shape[-1]) | view_outputs
-            if stage.seed is not None:
+            if stage.seed is not None and stage.sculpt:
                 outputs |= self.probe_distance(shape, stage.seed)
             if stage.rehearse:
                 first = slice(None, None, window)
@@ -149,9 +150,12 @@ class AnimalModel(nn.Module):
             x = x * mask if self.cfg.backbone == "dinov2" else torch.cat([x * mask, 2 * mask - 1], 1)
         return self.backbone(x)[-1].float()
 
-    def distance(self, points: Tensor, species: Tensor) -> Tensor:
+    def detail(self, points: Tensor, species: Tensor) -> Tensor:
+        return DETAIL_SCALE * self.fields["distance"](points, species)[:, 0]
+
+    def distance(self, points: Tensor, species: Tensor, sculpt: bool) -> Tensor:
         """Signed distance [P] to the rest surface, positive inside."""
-        return self.starting_shape(points) + RESIDUAL_SCALE * self.fields["distance"](points, species)[:, 0]
+        return self.starting_shape(points, species, self.detail(points, species) if sculpt else 0 * points[:, 0])
 
     def rest_shape(self, descriptors: Tensor, stage: Stage) -> RestShape:
         """The mesh and skeleton of the species that some frames' descriptors [K, D] suggest."""
@@ -161,16 +165,17 @@ class AnimalModel(nn.Module):
             stretch, up, forward = np.random.default_rng([*stage.seed, 1]).uniform(-0.5, 0.5, 3).tolist()
             cell, shift = cell * (1 + stretch / 5), (cell * up, cell * forward)
         grid = symmetric_grid(self.cfg.extent, cell, species.device, shift)
-        vertices, faces = extract_surface(lambda points: self.distance(points, species), grid)
-        if vanished := len(faces) == 0:
+        vertices, faces = extract_surface(partial(self.distance, species=species, sculpt=stage.sculpt), grid)
+        if vanished := not (vertices[:, 0].abs() < 0.1).any():  # nothing is left, or only the legs
             _warn_vanished()
-            vertices, faces = extract_surface(self.starting_shape, grid)
+            vertices, faces = extract_surface(partial(self.distance, species=species, sculpt=False), grid)
         offsets = None
         if stage.deform:
             offsets = 0.1 * self.fields["offsets"](vertices.detach(), species).unflatten(1, (-1, 3))
             sideways = (vertices.detach()[:, None, :1] / 0.2).tanh()  # odd in x, which keeps the mirror symmetry
             offsets = torch.cat([offsets[..., :1] * sideways, offsets[..., 1:]], -1).transpose(0, 1)
-        return RestShape(vertices, faces, offsets, fit_skeleton(vertices, self.cfg.legs), species, vanished)
+        skeleton = fit_skeleton(vertices, self.cfg.legs, self.starting_shape.feet(species))
+        return RestShape(vertices, faces, offsets, skeleton, species, vanished)
 
     def estimate_views(self, code: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Hypotheses [N, 4, 3], position [N, 3], scores [N, 4], and the continuous azimuth's sine and cosine [N, 2]."""
@@ -181,7 +186,7 @@ class AnimalModel(nn.Module):
         azimuths = torch.cat([turn, math.pi - turn, math.pi + turn, -turn], 1)
         views = torch.stack(torch.broadcast_tensors(0.1 + tilt.tanh(), azimuths, 0.4 * roll.tanh()), -1)
         position = torch.cat([shift.tanh(), CAMERA_DISTANCE * (1 - (-0.5 * zoom.tanh()).exp())], 1)
-        return views, position, 5 * scores, 2 * heading
+        return views, position, 5 * scores, 2 * heading + heading.new_tensor([1, 0])
 
     def rehearse(self, shape: RestShape, pose: Pose, noise: Tensor) -> Tensor:
         """The encoder's error [N, 7] on the model's own picture of each pose, turned by up to 45 degrees.
@@ -214,7 +219,7 @@ class AnimalModel(nn.Module):
             choice = (4 * batch["noise"][:, 0]).long() if stage.explore else outputs["best_hypothesis"]
         view = views.take_along_dim(choice[:, None, None], 1)[:, 0]
         if self.continuous and not stage.search:
-            view = torch.stack([view[:, 0], torch.atan2(heading[:, 0], heading[:, 1] + 1e-6), view[:, 2]], 1)
+            view = torch.stack([view[:, 0], torch.atan2(heading[:, 0], heading[:, 1]), view[:, 2]], 1)
 
         joints = code.new_zeros(len(code), len(shape.skeleton.starts), 3)
         pose = Pose(view, position, joints, self.deformation_head(code), code, self.light_head(code))
@@ -265,12 +270,12 @@ class AnimalModel(nn.Module):
         points = torch.cat([near, noise[1] * noise.new_tensor(self.cfg.extent)])
         axes = step * torch.eye(3, device=points.device)
         stencil = (points[:, None] + torch.cat([axes, -axes, 0 * axes[:1]])).flatten(0, 1)
-        learned = RESIDUAL_SCALE * self.fields["distance"](stencil, shape.species).view(-1, 7)
-        ahead, behind, centre = (learned + self.starting_shape(stencil).view(-1, 7)).split(3, 1)
+        detail = self.detail(stencil, shape.species)
+        ahead, behind, centre = self.starting_shape(stencil, shape.species, detail).view(-1, 7).split(3, 1)
         return {
             "slope": (ahead - behind).norm(dim=1) / (2 * step),
             "curvature": (ahead + behind - 2 * centre).sum(1)[:count] / step**2,
-            "lost_shape": learned[:count, -1] * shape.vanished,
+            "lost_shape": detail[: 7 * count] * shape.vanished,
         }
 
 

@@ -58,7 +58,7 @@ class RestShape:
     offsets: Tensor | None  # [K, V, 3] the offset fields, once deformation has begun
     skeleton: Skeleton
     species: Tensor  # the bank's code
-    vanished: bool  # the field has no inside, and this is the starting shape
+    vanished: bool  # the learned surface is gone, and this is the starting shape
 
     def deformation(self, pose: Pose) -> Tensor:
         """Each frame's offsets [N, V, 3] from the rest vertices."""

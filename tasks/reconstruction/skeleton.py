@@ -71,8 +71,8 @@ class Skeleton:
 
 
 @torch.no_grad()
-def fit_skeleton(vertices: Tensor, legs: int) -> Skeleton:
-    """Place the bones in a mirror-symmetric mesh.
+def fit_skeleton(vertices: Tensor, legs: int, feet: Tensor | None = None) -> Skeleton:
+    """Place the bones in a mirror-symmetric mesh. `feet` [2, 3] are the front and back one at x > 0, if known.
 
     Extremes are taken softly, so the bones hold still while the mesh is rebuilt, and a missing leg is no error.
     """
@@ -89,11 +89,11 @@ def fit_skeleton(vertices: Tensor, legs: int) -> Skeleton:
     parents[SPINE_BONES] = -1
 
     if legs:
-        middle = ((y < torch.lerp(y.min(), root[1], 0.6)) + 1e-6) * 1.0
-        middle = (middle * z).sum() / middle.sum()
-        for number, end in enumerate((1, -1)):
-            wrong_half = (0.2 - end * (z - middle)).clamp(min=0)
-            foot = extreme(-y - 5 * wrong_half - 5 * (0.1 - x).clamp(min=0))  # a hanging tail stays near x = 0
+        if feet is None:
+            low = (y < torch.lerp(y.min(), root[1], 0.6)) + 1e-6
+            ahead, off_centre = z - (low * z).sum() / low.sum(), (0.1 - x).clamp(min=0)  # a tail hangs near x = 0
+            feet = torch.stack([extreme(-y - 5 * (0.2 - end * ahead).clamp(min=0) - 5 * off_centre) for end in (1, -1)])
+        for number, foot in enumerate(feet):
             hip = torch.stack([foot[0], root[1], foot[2]])
             nearest = (chains[number][1:, 2] - foot[2]).abs().argmin()
             for side in (1, -1):

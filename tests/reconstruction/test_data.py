@@ -102,6 +102,17 @@ def test_a_few_bad_masks_are_skipped_and_named(tmp_path, caplog):
     assert all(words in caplog.text for words in ("no mask", "empty mask", "proportions", "Cannot read", "4 of 11"))
 
 
+def test_a_truncated_photo_is_skipped_and_a_turned_one_takes_either_mask(tmp_path):
+    folder, exif = write_beside(tmp_path / "clip", 3), Image.Exif()
+    exif[0x0112] = 6
+    for i in (0, 1):
+        cartoon()[0].save(folder / f"000000{i}_rgb.jpg", exif=exif)
+    grey(255 * np.rot90(MASK, -1)).save(folder / "0000001_mask.png")
+    (folder / "0000002_rgb.jpg").write_bytes((folder / "0000002_rgb.jpg").read_bytes()[:-200])
+    as_stored, upright = (read_mask(frame)[0] for frame in read(folder)[0].frames)
+    assert as_stored.shape == (64, 48) and np.array_equal(as_stored, upright)
+
+
 def test_no_usable_masks_is_an_error(tmp_path):
     for mask in (write_video(tmp_path, 2) / "masks").iterdir():
         Image.new("L", (64, 48)).save(mask)

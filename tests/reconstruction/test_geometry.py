@@ -4,7 +4,7 @@ import torch
 import trimesh
 
 from tasks.reconstruction import metrics
-from tasks.reconstruction.fields import SemanticBank, StartingShape
+from tasks.reconstruction.fields import Ellipsoid, SemanticBank, StickFigure
 from tasks.reconstruction.skeleton import bone_names, fit_skeleton, rotation_matrices
 from tasks.reconstruction.tetrahedra import extract_surface, symmetric_grid
 from tasks.vision.rotations import euler_to_matrix
@@ -14,6 +14,11 @@ CPU = torch.device("cpu")
 
 def mesh_of(distance, cell=0.12):
     return extract_surface(distance, symmetric_grid((1.3, 2, 2.3), cell, CPU, (0.01, 0.02)))
+
+
+def bare(shape, detail=0.0):
+    shape.requires_grad_(False)
+    return lambda points: shape(points, torch.zeros(1), torch.full((len(points),), detail))
 
 
 def test_a_sphere_is_closed_faces_outwards_and_has_the_right_volume_gradient():
@@ -43,10 +48,10 @@ def test_rotation_order():
 
 
 def test_each_leg_gets_its_own_bones():
-    vertices, _ = mesh_of(StartingShape(True, 4))
+    vertices, _ = mesh_of(bare(StickFigure(4, 1)))
     skeleton, names = fit_skeleton(vertices, 4), bone_names(4)
     foot = skeleton.ends[names.index("leg_front_left_2")]
-    torch.testing.assert_close(foot, torch.tensor([0.3, -1.3, 0.6]), atol=0.08, rtol=0)
+    torch.testing.assert_close(foot, torch.tensor([0.32, -1.35, 0.6]), atol=0.08, rtol=0)
 
     angles = torch.zeros(2, 20, 3)
     angles[1, names.index("leg_front_left_0"), 0] = 0.5
@@ -56,9 +61,14 @@ def test_each_leg_gets_its_own_bones():
     assert torch.equal(moved[low], ((vertices[:, 0] > 0) & (vertices[:, 2] > 0))[low])
 
 
+def test_legs_cannot_be_worn_away():
+    vertices, faces = mesh_of(bare(StickFigure(4, 1), detail=-5.0), cell=0.1)
+    assert trimesh.Trimesh(vertices, faces).body_count == 4 and vertices[:, 1].min() < -1.3
+
+
 @pytest.mark.parametrize(("legs", "bones"), [(0, 8), (4, 20)])
 def test_a_body_without_legs_still_gets_a_skeleton(legs, bones):
-    skeleton = fit_skeleton(mesh_of(StartingShape(False, 0), cell=0.25)[0], legs)
+    skeleton = fit_skeleton(mesh_of(bare(Ellipsoid()), cell=0.25)[0], legs)
     assert skeleton.starts.shape == (bones, 3) and skeleton.starts.isfinite().all()
     torch.testing.assert_close(skeleton.weights.sum(1), torch.ones(len(skeleton.weights)))
 
@@ -74,7 +84,7 @@ def test_the_bank_gives_unseen_frames_the_code_of_their_species():
 
 
 def test_chamfer_forgives_size_and_place_but_not_a_wrong_shape_or_direction():
-    vertices, faces = mesh_of(StartingShape(True, 4), cell=0.15)
+    vertices, faces = mesh_of(bare(StickFigure(4, 1)), cell=0.15)
     truth = metrics.sample_surface(vertices.numpy(), faces.numpy())
 
     def error(points):

@@ -5,6 +5,7 @@ import torch
 
 from tasks.reconstruction import losses
 from tasks.reconstruction.discriminator import MaskDiscriminator
+from tasks.reconstruction.fields import Ellipsoid, StickFigure
 from tasks.reconstruction.model import AnimalModel, ModelConfig, Stage
 from tasks.reconstruction.rendering import fill_crop, hypothesis_costs, to_screen
 
@@ -35,16 +36,13 @@ def test_the_mask_loss_alone_has_the_gradient_of_a_finite_difference(scene):
     batch["mask"] = batch["mask"].round()
     bias = model.fields["distance"].output.bias
 
-    def loss():
-        alpha = model.render(model.rest_shape(torch.empty(0), Stage()), pose, 192)["alpha"]
-        return losses.mask_loss({"alpha": alpha}, batch)
+    def loss(thickening):
+        bias.data.fill_(thickening)
+        return losses.mask_loss(model.render(model.rest_shape(torch.empty(0), Stage()), pose, 192), batch)
 
-    loss().backward()
-    with torch.no_grad():
-        bias += 0.03
-        above = loss()
-        bias -= 0.06
-        assert bias.grad.item() == pytest.approx((above - loss()).item() / 0.06, rel=0.1)
+    # The slope changes within the step, so its mean over the step is what the difference measures.
+    slopes = torch.cat([torch.autograd.grad(loss(at), bias)[0] for at in (-0.048, -0.024, 0, 0.024, 0.048)])
+    assert slopes.mean().item() == pytest.approx((loss(0.06) - loss(-0.06)).item() / 0.12, rel=0.06)
 
 
 def test_coverage_draws_a_hidden_leg_to_a_distant_target_and_moves_nothing_else(scene):
@@ -103,8 +101,11 @@ def test_rehearsed_views_are_cropped_like_real_ones(scene):
     torch.testing.assert_close((high - low).amax(1), torch.full((2,), 100.0), atol=4, rtol=0)
 
 
-def test_a_vanished_surface_has_a_stand_in_and_is_pulled_back(scene):
-    model, healthy, _ = scene
+@pytest.mark.parametrize("start", [Ellipsoid(), StickFigure(4, 32)])
+def test_a_vanished_surface_has_a_stand_in_and_is_pulled_back(scene, start):
+    model, _, _ = scene
+    model.starting_shape = start
+    healthy = model.rest_shape(torch.empty(0), Stage())
     bias = model.fields["distance"].output.bias
     bias.data -= 100
     shape = model.rest_shape(torch.empty(0), Stage())

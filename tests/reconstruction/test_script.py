@@ -29,13 +29,13 @@ def contents(folder):
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """A folder with a video in walk/, a model trained on it in run/, and its refined prediction in out/."""
+    """A folder with a video in walk/, a model trained on it in run/, another in new/, and its prediction in out/."""
     home = tmp_path_factory.mktemp("vidéo à moi")
     before = contents(write_video(home / "walk", 10, neck=15))
     sizes = ("--model.render_size", 32, "--model.width", 16, "--model.coarse_cell", 0.24, "--model.fine_cell", 0.2)
     recipe = ("--max_steps", 100, "--batch_size", 2, "--learning_rate", 3e-3)
     run(SCRIPT, "--data", home / "walk", "--output_dir", home / "run", *TINY_MODEL, *sizes, *recipe)
-    predict(home, "--data", home / "walk", "--output_dir", home / "out", "--refine_steps", 15)
+    predict(home, "--data", write_video(home / "new", 10, neck=11), "--output_dir", home / "out", "--refine_steps", 15)
     assert contents(home / "walk") == before
     return home
 
@@ -53,9 +53,9 @@ def test_it_learns_a_video(home):
 def test_predict_writes_masks_and_scores_refinement_apart(home):
     scores = results(home / "out")["predict"]
     assert scores["count"] == 10 and scores["refined/mask_iou"] > scores["mask_iou"] + 0.01
-    ours, truth = (np.array(Image.open(home / path)) > 0 for path in ("out/3_mask.png", "walk/masks/3.png"))
+    ours, truth = (np.array(Image.open(home / path)) > 0 for path in ("out/3_mask.png", "new/masks/3.png"))
     assert (ours & truth).sum() / (ours | truth).sum() > 0.72
-    assert Image.open(home / "out/walk_turntable.gif").n_frames == 24 and (home / "out/3.png").exists()
+    assert Image.open(home / "out/new_turntable.gif").n_frames == 24 and (home / "out/3.png").exists()
 
 
 def play_glb(path, frame):
@@ -97,8 +97,8 @@ def play_glb(path, frame):
 
 @pytest.mark.parametrize("frame", [0, 8])
 def test_the_exported_file_plays_back_the_predicted_masks(home, frame):
-    vertices, faces, colors = play_glb(home / "out/walk.glb", frame)
-    box = Box.around(np.array(Image.open(home / f"walk/masks/{frame}.png")) > 0)
+    vertices, faces, colors = play_glb(home / "out/new.glb", frame)
+    box = Box.around(np.array(Image.open(home / f"new/masks/{frame}.png")) > 0)
     screen = to_screen(vertices[None], box.side) + torch.tensor([box.left, box.top, 0])
     played = rasterize(screen, faces, (48, 64)).mask[0].numpy()
     assert (played != (np.array(Image.open(home / f"out/{frame}_mask.png")) > 0)).sum() <= 1
@@ -110,7 +110,7 @@ def test_the_khronos_validator_accepts_the_file(home):
         pytest.skip("QUARTET_GLTF_VALIDATOR, a folder whose node_modules holds gltf-validator, is not set")
     program = """require('gltf-validator').validateBytes(new Uint8Array(require('fs').readFileSync(process.argv[1])))
         .then(report => console.log(JSON.stringify(report)))"""
-    command = ["node", "-e", program, home / "out/walk.glb"]
+    command = ["node", "-e", program, home / "out/new.glb"]
     report = json.loads(subprocess.check_output(command, cwd=os.environ["QUARTET_GLTF_VALIDATOR"]))
     assert report["issues"]["numErrors"] == report["issues"]["numWarnings"] == 0, report["issues"]["messages"][:5]
     assert report["info"]["hasSkins"] and report["info"]["hasMorphTargets"] and report["info"]["animationCount"] == 1
