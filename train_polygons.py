@@ -242,7 +242,8 @@ def evaluate(model: FrameFieldNet, tiles: Tiles, cfg: Config, accelerator: Accel
         f"{len(everyone)} of {tiles.total} tiles of up to {cfg.tiles.size} px, {cfg.tiles.views} x flip and turn, "
         f"{cfg.polygonize.method}, AP on all detections"
     )
-    return {"count": len(everyone), "protocol": protocol, **scores, **{f"baseline/{k}": baseline[k] for k in HEADLINE}}
+    scores |= {f"baseline/{name}": score for name, score in baseline.items() if name in HEADLINE}
+    return {"count": len(everyone), "protocol": protocol, **scores}
 
 
 @torch.no_grad()

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -55,12 +54,12 @@ def score_baseline(tile: Tile) -> TileScores:
 
 
 def summarise(tiles: Sequence[TileScores]) -> dict[str, float]:
-    """The scores of a whole set, the same to the last bit in whatever order the tiles come. NaN means undefined."""
+    """The scores of a whole set, the same to the last bit in whatever order the tiles come. Undefined ones are left out."""
     tiles = sorted(tiles, key=lambda tile: tile.number)
     sums = {name: np.sum([tile.ratios[name] for tile in tiles], axis=0) for name in tiles[0].ratios}
-    scores = {name: float(top / bottom) if bottom else math.nan for name, (top, bottom) in sums.items()}
+    scores = {name: float(top / bottom) for name, (top, bottom) in sums.items() if bottom}
     scores |= coco_scores(tiles)
-    return {name: scores[name] for name in HEADLINE} | scores
+    return {name: scores[name] for name in HEADLINE if name in scores} | scores
 
 
 def score_maps(maps: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> Ratios:
@@ -145,9 +144,8 @@ def coco_scores(tiles: Sequence[TileScores]) -> dict[str, float]:
     precision = evaluation.eval["precision"][:, :, 0, :, 0]  # (IoU threshold, recall level, size class)
     recall = evaluation.eval["recall"][:, 0, :, 0]
     tables = {"ap": precision[..., 0], "ap50": precision[0, :, 0], "ap75": precision[5, :, 0], "ar": recall[:, 0]}
-    scores = {name: float(table.mean()) if table.min() >= 0 else math.nan for name, table in tables.items()}
-    sizes = {f"ap_{size}": precision[..., i] for i, size in enumerate(("small", "medium", "large"), start=1)}
-    return scores | {name: float(table.mean()) for name, table in sizes.items() if table.min() >= 0}  # -1: no truth
+    tables |= {f"ap_{size}": precision[..., i] for i, size in enumerate(("small", "medium", "large"), start=1)}
+    return {name: float(table.mean()) for name, table in tables.items() if table.min() >= 0}  # -1: no true building
 
 
 def _as_coco(images: list[list[tuple[dict, float]]]) -> Any:

@@ -1,7 +1,6 @@
 """Scores against hand-worked cases, and the output formats."""
 
 import json
-import math
 from pathlib import Path
 
 import numpy as np
@@ -68,8 +67,7 @@ def test_angles_are_measured_in_degrees():
 def test_finding_nothing_scores_zero_and_leaves_distances_undefined():
     scores = summarise([score([HOUSE], [])])
     assert scores["iou"] == scores["ap"] == scores["vertex_ratio"] == 0
-    assert math.isnan(scores["polis"])
-    assert math.isnan(scores["mta"])
+    assert not {"polis", "mta"} & set(scores)
     assert len(polis(array(box(0, 0, 5, 5)), array(HOUSE))) == 0
 
 
