@@ -55,15 +55,15 @@ Batch = dict[str, Any]
 @dataclass
 class Config(BaseConfig):
     task = "depth"
-    free_options = (*BaseConfig.free_options, "pose_noise", "trust_data")
+    free_options = (*BaseConfig.free_options, "pose_noise", "trust_data", "views.eval_sources")
     data_options = ("read", "depth_range", "score_range", "trust_data")
 
-    max_steps: int = 1500
+    max_steps: int = 1600
     batch_size: int = 4
     learning_rate: float = 3e-3
     backbone_lr_scale: float = 0.3
-    eval_every: int = 250
-    save_every: int = 250
+    eval_every: int = 400
+    save_every: int = 200
     best_metric: tuple[str, ...] = ("abs_rel:min",)
 
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -88,7 +88,15 @@ class Config(BaseConfig):
 
     def validate(self) -> None:
         super().validate()
-        self.require_at_least(1, "views.sources", "model.stages", "model.shrink", "model.match_channels", "model.convs")
+        self.require_at_least(
+            1,
+            "views.sources",
+            "views.eval_sources",
+            "model.stages",
+            "model.shrink",
+            "model.match_channels",
+            "model.convs",
+        )
         self.require_at_least(2, "model.planes", "model.bins", "model.head_width")
         self.require_at_least(16, "views.pixels", "views.size")
         self.require_at_least(1e-9, "views.angle", "read.depth_scale", "read.pose_scale", "depth_range")
@@ -104,7 +112,7 @@ class Config(BaseConfig):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
-        "max_steps": 700,
+        "max_steps": 800,
         "model.backbone": "tiny",
         "backbone_lr_scale": 1.0,
         "model.planes": 32,
@@ -116,7 +124,12 @@ PRESETS: dict[str, dict[str, Any]] = {
             **{"bins": 512, "widths": (64, 128, 256, 512), "convs": 2, "head_width": 256, "exchange": True},
             **{"shrink": 1, "plane_power": 0},
         },
-        "views": {"published": True, "pixels": 480 * 640, "augment": {"single_error": 0.05, "occluder_share": 0}},
+        "views": {
+            "published": True,
+            "eval_sources": 2,
+            "pixels": 480 * 640,
+            "augment": {"single_error": 0.05, "occluder_share": 0},
+        },
         "epochs": 30,
         "batch_size": 12,
         "learning_rate": 1e-4,

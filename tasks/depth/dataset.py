@@ -22,7 +22,9 @@ GARG_CROP = (0.40810811, 0.99189189, 0.03594771, 0.96405229)  # top, bottom, lef
 @dataclass
 class ViewConfig:
     sources: int = 2
-    """Source views per sample. A model can be evaluated with more than it was trained with."""
+    """Source views per training sample."""
+    eval_sources: int = 4
+    """Source views in evaluation and prediction, where more are cheap and see round more corners."""
     pixels: int = 128 * 192
     """Images are shrunk, keeping their shape, to at most about this many pixels."""
     size: tuple[int, int] | None = None
@@ -87,7 +89,7 @@ class DepthSet:
 
         poses = "identity poses" if self.pose_noise is None else f"pose noise {self.pose_noise:g}"
         scored = " / ".join(dict.fromkeys(map(describe, self.scenes)))
-        return f"{scored}; per image at full size, no scaling; {self.cfg.sources} source views; {poses}"
+        return f"{scored}; per image at full size, no scaling; {self.cfg.eval_sources} source views; {poses}"
 
     def sizes(self, scene: Scene, frame: Frame) -> tuple[Size, Size]:
         """The size that a frame is read at, and that of the crop which the model sees."""
@@ -111,7 +113,8 @@ class DepthSet:
             crop = self.train_sizes[1]
             size = size if cfg.published and protocol.crop and min(np.subtract(size, crop)) >= 0 else crop
         gap = protocol.frame_gap if cfg.published else None
-        numbers = [reference, *self.pickers[s].pick(reference, cfg.sources, np.radians(cfg.angle), gap, rng)]
+        count = cfg.eval_sources if rng is None else cfg.sources
+        numbers = [reference, *self.pickers[s].pick(reference, count, np.radians(cfg.angle), gap, rng)]
         left, top, right, bottom = box = self._box(size, crop, protocol, rng)
 
         images = [self._view(s, number, size, False) for number in numbers]
