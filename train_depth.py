@@ -284,7 +284,7 @@ def predict(cfg: Config, accelerator: Accelerator) -> None:
     model, weights = load_model(cfg, accelerator)
     maker = set_maker(cfg, weights.facts)
     scenes = [scene for path in cfg.data or [demo_data() / "val"] for scene in maker.scenes(path)]
-    stems = iter(output_stems([frame.image for scene in scenes for frame in scene.frames]))
+    stems = iter(output_stems([frame.image for scene in scenes for frame in scene.frames], cfg.folder))
     names, skipped, done = [scene.name.replace("/", "_") for scene in scenes], Skipped("predict"), 0
     for number, (scene, name) in enumerate(zip(scenes, names, strict=True), start=1):
         data = maker.unseen([scene], labelled=False)

@@ -54,7 +54,7 @@ def report_start_and_memory() -> None:
 def race_a_bare_loop(warm_up: int, with_lightning: bool) -> None:
     """Follow each of the script's steps with one of a bare loop: the same model, batch, loss, clipping and optimizer.
 
-    Taking turns makes both feel the same noise. The script's time runs from fetching its batch to the end of its logging.
+    Taking turns makes both feel the same noise. The script's time includes fetching its batch and logging.
     """
     steps, load, cached = Run.steps, Sampler.load, {}
     calls: dict[str, Any] = {}

@@ -95,9 +95,8 @@ def main(tasks: tuple[Task, ...] = get_args(Task), parts: tuple[Part, ...] = get
                 )
             )
         if "options" in parts:
-            show(
-                f"gain from bf16 {base['time/step'] / measure(task, steps, '--mixed_precision', 'bf16')['time/step']:.2f} x"
-            )
+            halved = measure(task, steps, "--mixed_precision", "bf16")
+            show(f"gain from bf16 {base['time/step'] / halved['time/step']:.2f} x")
             for name, hook in (
                 ("channels_last", hooks.without_channels_last),
                 ("fused AdamW", hooks.without_fused_adamw),
@@ -106,9 +105,8 @@ def main(tasks: tuple[Task, ...] = get_args(Task), parts: tuple[Part, ...] = get
         if "compile" in parts:
             start, compiled = time.perf_counter(), measure(task, steps, "--compile")
             spent = time.perf_counter() - start - (WARM_UP + steps) * compiled["time/step"] - compiled["start"]
-            show(
-                f"gain from --compile {base['time/step'] / compiled['time/step']:.2f} x, after {spent:.0f} s of compiling"
-            )
+            gain = base["time/step"] / compiled["time/step"]
+            show(f"gain from --compile {gain:.2f} x, after {spent:.0f} s of compiling")
         if "ranks" in parts and torch.cuda.device_count() != 1:
             one, two = (
                 measure(
@@ -116,16 +114,14 @@ def main(tasks: tuple[Task, ...] = get_args(Task), parts: tuple[Part, ...] = get
                 )
                 for ranks in (1, 2)
             )
-            show(
-                f"two processes give {two['samples_per_second'] / one['samples_per_second']:.2f} x the samples per second"
-            )
+            gain = two["samples_per_second"] / one["samples_per_second"]
+            show(f"two processes give {gain:.2f} x the samples per second")
         if "start" in parts:
             helping, importing = (
                 min(seconds(*c) for _ in range(3)) for c in ((f"train_{task}.py", "--help"), ("-c", "import torch"))
             )
-            show(
-                f"--help {helping / importing:.2f} x importing torch, --dry_run {seconds(f'train_{task}.py', '--dry_run'):.1f} s"
-            )
+            dry_run = seconds(f"train_{task}.py", "--dry_run")
+            show(f"--help {helping / importing:.2f} x importing torch, --dry_run {dry_run:.1f} s")
         if "growth" in parts and "QUARTET_SAMPLES" in os.environ:
             with tempfile.TemporaryDirectory() as folder:
                 source = Path(os.environ["QUARTET_SAMPLES"]) / task

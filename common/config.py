@@ -172,8 +172,11 @@ class BaseConfig:
         for entry in self.best_metric:
             if not re.fullmatch(r".+:(min|max)", entry):
                 raise UserError(f"--best_metric {entry} needs a direction, as in {entry}:min or {entry}:max.")
+        output = self.folder.resolve()
         for path in (*self.data, *self.val_paths.values()):
             if not locatable(path):
                 raise UserError(f"The data path {path} does not exist. Check --data and --val_data.")
-            if path.resolve() == self.folder.resolve():
-                raise UserError(f"--output_dir {path} is an input folder, and inputs are never written to.")
+            # Predictions are named after their inputs, so among a data set's files they could replace one.
+            among_inputs = self.mode == "predict" and output.is_relative_to(path.resolve()) and any(output.glob("*"))
+            if among_inputs or output == path.resolve():
+                raise UserError(f"--output_dir {output} holds input, which is never written to. Choose another.")

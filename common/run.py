@@ -249,7 +249,7 @@ class Run:
         # In a streak of bad steps the weights are suspect, and must not push a good checkpoint out.
         if self.stopping or ((overdue or self.due(cfg.save_every)) and self.progress["bad_streak"] < 2):
             with self.timed("save"):
-                ranks.on_main(lambda: self.logs and self.logs.flush())
+                ranks.on_main(lambda: self.logs.flush() if self.logs else None)
                 if self.average is not None:
                     self.average.copy_buffers()
                 state = {

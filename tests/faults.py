@@ -127,7 +127,7 @@ def cpu_grad_scaler():
 
 
 def record(folder):
-    """Write each sample that this rank draws to samples_<rank>.jsonl, and the first gradient to gradient.safetensors."""
+    """Write the samples this rank draws to samples_<rank>.jsonl, and the first gradient to gradient.safetensors."""
     Path(folder).mkdir(exist_ok=True)
 
     def note(sampler, position, _):
@@ -146,7 +146,7 @@ def record(folder):
 
 
 def count_device_reads(path):
-    """Write, per step, the places in the script and `common` that read a tensor's value, which on a GPU is a wait."""
+    """Write, per step, the places in the script and `common` that read a tensor."""
     _track_step()
 
     def note(*_):

@@ -20,7 +20,7 @@ from tasks.depth.views import Size, intrinsics_at, load_depth, load_image
 log = logging.getLogger("quartet")
 T = TypeVar("T")
 
-MIN_ANGLE = np.radians(0.8)  # between two views, seen from the scene; less than this is no baseline
+LEAST_ANGLE, AMPLE_ANGLE = 0.5, 2.5  # degrees between two views, seen from the scene
 # Factors on the translations to try: a fine ladder, and the ratios of common depth units.
 SCALES = sorted({*np.geomspace(1 / 16, 16, 17).round(4).tolist(), 1e-3, 1 / 256, 0.01, 0.1, 0.2, 5, 10, 100, 256, 1e3})
 
@@ -67,7 +67,7 @@ class _Pair:
         size, frames = _small(self.reference), (self.reference, self.source)
         self.images = [torch.from_numpy(load_image(frame, size)).permute(2, 0, 1)[None] / 255 for frame in frames]
         self.cameras = [torch.from_numpy(intrinsics_at(frame, size))[None].float() for frame in frames]
-        self.rays = pixel_rays(self.cameras[0], *size)
+        self.rays = pixel_rays(self.cameras[0], size)
         self.depth = torch.from_numpy(load_depth(self.reference, size))[None, None]
         self.pose = invert(self.source.world_from_camera) @ self.reference.world_from_camera
 
@@ -92,8 +92,11 @@ def _pairs(scenes: list[Scene], count: int, labelled: bool) -> Iterator[_Pair]:
     ]
     for scene, i in spread(places, count):
         frames, pair = scene.frames, None
-        for step in (1, 3, 8, 20):
-            j = i + step if i + step < len(frames) else i - step
+        others = [i + step if i + step < len(frames) else i - step for step in (1, 3, 8, 20)]
+        if not scene.ordered:  # the angle between two cameras is the same if their poses are inverted
+            alike = [np.vdot(frame.world_from_camera[:3, :3], frames[i].world_from_camera[:3, :3]) for frame in frames]
+            others = [j for j in np.argsort(alike)[::-1][:4].tolist() if j != i]
+        for j in others:
             try:
                 pair = _Pair(frames[i], frames[j]) if j >= 0 else pair
             except UserError:  # counted when the samples are read
@@ -133,20 +136,31 @@ def find_faults(scenes: list[Scene], name: object) -> list[str]:
             f"{name}: depth and poses are in different units: the images agree when the translations are multiplied by "
             f"about {scale:.3g}. Set --read.depth_scale (stored depth units per metre) or --read.pose_scale."
         ]
-    if given > identity + 0.02:
+    if given == 1:
+        log.warning(f"{name}: under these poses neighbouring frames hardly overlap, so they could not be checked.")
+    elif given > identity + 0.02:
         return [f"{name}: the poses align the images worse than no poses. Check their axes and order, K and the units."]
     return []
 
 
+def _parallax(picker: SourcePicker, reference: int) -> float:
+    """The widest usable angle between a frame and another that overlaps it, in degrees."""
+    others, sees, angles = picker.survey(reference)
+    relative = picker.camera_from_world[others, :3, :3] @ picker.camera_from_world[reference, :3, :3].T
+    turns = np.arccos(((np.trace(relative, axis1=1, axis2=2) - 1) / 2).clip(-1, 1))
+    overlap = sees.mean(1)
+    # A slight parallax is lost in the error of a much larger rotation.
+    usable = (overlap >= min(0.7, overlap.max())) & ((angles > turns / 3) | (angles > np.radians(AMPLE_ANGLE)))
+    return float(np.degrees(angles[usable].max(initial=0)))
+
+
 def mark_still_scenes(scenes: list[Scene], typical_depth: float) -> None:
-    """Warn of scenes in which no overlapping frame offers a baseline. They get single-view depth."""
+    """Warn of scenes in which overlapping frames offer no baseline. They get single-view depth."""
     still = []
     for scene in scenes:
-        picker, angles = SourcePicker(scene, typical_depth), [0.0]
-        if len(scene.frames) > 1:
-            surveys = map(picker.survey, spread(range(len(scene.frames)), 12))
-            angles = [angle[sees.mean(1) >= min(0.7, sees.mean(1).max())].max() for _, sees, angle in surveys]
-        scene.moves = bool(np.percentile(angles, 75) > MIN_ANGLE)
+        picker, count = SourcePicker(scene, typical_depth), len(scene.frames)
+        angles = [_parallax(picker, frame) for frame in spread(range(count), 12)] if count > 1 else [0.0]
+        scene.moves = bool(np.percentile(angles, 60) > LEAST_ANGLE or np.percentile(angles, 90) > AMPLE_ANGLE)
         still += [] if scene.moves else [scene.name]
     if still:
         names = ", ".join(still[:5]) + (f" and {len(still) - 5} more" if len(still) > 5 else "")

@@ -57,11 +57,11 @@ class Room:
             distance, surface = torch.where(hit, enter, distance), torch.where(hit, 6 + number, surface)
             normal = torch.where(hit[:, None], facing, normal)
         points = (origin + directions * distance[:, None]) * self.grain[surface]
-        pattern = sum(
-            weight
-            * F.grid_sample(self.noise, points[None, None, None] * scale, padding_mode="reflection", align_corners=True)
-            for scale, weight in ((0.2, 0.6), (0.7, 0.7))
+        blotches, speckles = (
+            F.grid_sample(self.noise, points[None, None, None] * scale, padding_mode="reflection", align_corners=True)
+            for scale in (0.2, 0.7)
         )
+        pattern = 0.6 * blotches + 0.7 * speckles
         light = 0.6 + 0.4 * (normal @ torch.tensor([0.3, 0.8, 0.5])).abs()
         return (self.colours[surface] * pattern[0, :, 0, 0].T * light[:, None] * 1.4).clamp(0, 1), distance
 
@@ -73,7 +73,7 @@ def write_scene(folder: Path, seed: int, frames: int = 10, size: tuple[int, int]
     intrinsics = pinhole(focal, focal, (width - 1) / 2, (height - 1) / 2)
     # Colour is the mean of four rays per pixel. Depth is that of one ray through its centre.
     cameras = ((resize_intrinsics(intrinsics, size, (2 * height, 2 * width)), 2), (intrinsics, 1))
-    fine, central = (pixel_rays(torch.from_numpy(k)[None], n * height, n * width)[0].flatten(1).T for k, n in cameras)
+    fine, central = (pixel_rays(torch.from_numpy(k)[None], (n * height, n * width))[0].flatten(1).T for k, n in cameras)
     velocity, phase = rng.uniform([0.08, -0.03, -0.04], [0.14, 0.03, 0.04]) * rng.choice([-1, 1]), rng.uniform(0, 6, 3)
     poses = []
     for number in range(frames):

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def pixel_rays(intrinsics: Tensor, height: int, width: int, stride: int = 1) -> Tensor:
+def pixel_rays(intrinsics: Tensor, size: Sequence[int], stride: int = 1) -> Tensor:
     """[B, 3, h, w]: rays with z = 1 through every `stride`-th pixel, starting with the first."""
     (fx, skew, cx), (_, fy, cy) = (row[..., None, None].unbind(1) for row in intrinsics.float()[:, :2].unbind(1))
-    y = (stride * torch.arange(height, device=intrinsics.device)[:, None] - cy) / fy
-    x = (stride * torch.arange(width, device=intrinsics.device) - cx - skew * y) / fx
+    y = (stride * torch.arange(size[0], device=intrinsics.device)[:, None] - cy) / fy
+    x = (stride * torch.arange(size[1], device=intrinsics.device) - cx - skew * y) / fx
     return torch.stack([x, y.expand_as(x), torch.ones_like(x)], 1)
 
 
@@ -50,7 +50,7 @@ def warp(
 
 def colour_errors(images: Tensor, depth: Tensor, intrinsics: Tensor, source_from_reference: Tensor) -> Tensor:
     """[B, sources, H, W]: how far each source, warped with `depth` [B, H, W], is from the reference. NaN if unseen."""
-    rays = pixel_rays(intrinsics[:, 0], *depth.shape[-2:])
+    rays = pixel_rays(intrinsics[:, 0], depth.shape[-2:])
     errors = []
     for view in range(1, images.shape[1]):
         warped, visible = warp(

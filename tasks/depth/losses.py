@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def depth_error(depth: Tensor, truth: Tensor, valid: Tensor, in_metres: bool = False) -> Tensor:
-    """L1 relative to the true depth, which weighs near and far alike and suits any scale; or in metres, as published."""
+    """L1 relative to the true depth, which suits any scale; or in metres, as published."""
     error = (depth - truth).abs() * valid
     return (error if in_metres else error / torch.where(valid, truth, 1.0)).sum()
 

@@ -109,7 +109,7 @@ class FusionDepth(nn.Module):
             backbone = ConvNeXt(cfg.stages) if cfg.backbone == "convnext_tiny" else ResNet(cfg.backbone, cfg.stages)
         self.cfg = cfg
         self.backbone: Any = backbone
-        channels = self.backbone.channels
+        channels: Any = backbone.channels
         self.single = SingleView(cfg, channels)
         self.matcher = Matcher(channels[1 : cfg.match_stages + 1], cfg.match_channels)
         context, planes = (cfg.widths[0], cfg.planes) if cfg.exchange else (3, 0)
@@ -126,7 +126,7 @@ class FusionDepth(nn.Module):
 
         small = self._encoder_input(reference)
         pyramid = self.backbone(small)
-        rays = pixel_rays(intrinsics, *pyramid[1].shape[-2:], stride=4 * cfg.shrink)
+        rays = pixel_rays(intrinsics, pyramid[1].shape[-2:], stride=4 * cfg.shrink)
         single, context = self.single(pyramid, rays, batch["depth_range"], small.shape[-2:])
         single = resize_like(single, reference)
 
@@ -135,7 +135,7 @@ class FusionDepth(nn.Module):
         features, detail = self.matcher.features(reference, pyramid[1:])
         source_features = self.matcher.features(sources, source_pyramid[1:])[0].unflatten(0, (len(reference), -1))
         colour = F.avg_pool2d((reference + 0.02).log() + 1.5, 3, 4, 1, count_include_pad=False)
-        rays = pixel_rays(intrinsics, *colour.shape[-2:], stride=4)
+        rays = pixel_rays(intrinsics, colour.shape[-2:], stride=4)
         planes = log_depths(batch.get("sweep_range", batch["depth_range"]), cfg.planes, cfg.plane_power)
         similarity, seen = self.matcher(features, source_features, rays, planes, batch)
         context = resize_like(context, colour) if cfg.exchange else colour

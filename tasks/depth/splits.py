@@ -71,7 +71,8 @@ class SetMaker:
     ) -> tuple[list[DepthSet], dict[str, DepthSet]]:
         train_sets, val_sets = [], {}
         for number, path in enumerate(paths, start=1):
-            scenes, held = self.scenes(path), []
+            scenes = self.scenes(path)
+            held: list[Scene] = []
             if val_paths:
                 scenes = [scene for scene in scenes if scene.split in ("train", None)] or scenes
             else:
@@ -129,7 +130,9 @@ class SetMaker:
             driving = any(scene.protocol for scene in scenes)
             return self._make(scenes, (max if driving else min)(self.ranges, key=lambda span: span.typical), labelled)
         span = min(self.ranges, key=lambda span: abs(np.log(span.typical / depth)))
-        if not self.fixed_range and not 1 / 2.5 < depth / span.typical < 2.5:
+        if not self.fixed_range and not min(1.5 * span.near, span.typical / 2.5) < depth < max(
+            span.far / 1.5, 2.5 * span.typical
+        ):
             log.warning(
                 f"{scenes[0].name} is about {depth:.3g} deep by its poses; the training data was {span.typical:.3g}. "
                 "The depth range is scaled to match; --depth_range sets it by hand."

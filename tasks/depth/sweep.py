@@ -92,7 +92,7 @@ class Cosine(torch.autograd.Function):
 
 
 def pool_along_surfaces(volume: Tensor, embedding: Tensor, trust: Tensor) -> Tensor:
-    """Each cell's mean of `volume` over the cells with a like `embedding`, weighted by exp(`trust`): a bilateral filter."""
+    """A bilateral filter: the mean of `volume` over the cells with a like `embedding`, weighted by exp(`trust`)."""
     with torch.autocast(volume.device.type, enabled=False):
         block = max(2, round((volume.shape[2] * volume.shape[3] / 600) ** 0.5))  # bounds the number of keys
         values, keys, trust = (F.avg_pool2d(x, block, ceil_mode=True).flatten(2) for x in (volume, embedding, trust))

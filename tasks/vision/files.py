@@ -46,12 +46,21 @@ def require_path(path: Path) -> Path:
     return path
 
 
-def output_stems(inputs: Sequence[Path]) -> list[Path]:
+def output_stems(inputs: Sequence[Path], output_dir: Path | None = None) -> list[Path]:
     """A relative path without a suffix for each input: its stem, under the folders it takes to keep all apart.
 
-    Add a suffix with `f"{stem}.png"`; `with_suffix` would cut a stem such as 1305031230.46 short.
+    Add a suffix with `f"{stem}.png"`; `with_suffix` would cut a stem such as 1305031230.46 short. Given
+    `output_dir`, it refuses stems that would put an output beside an input, which it might replace.
     """
-    paths = [path.absolute() for path in inputs]
+    stems = _distinct_stems([path.absolute() for path in inputs])
+    if output_dir is not None:
+        taken = {folder.resolve() for folder in {path.parent for path in inputs}}
+        if clashes := taken & {(output_dir / folder).resolve() for folder in {stem.parent for stem in stems}}:
+            raise UserError(f"Outputs would land among the inputs in {min(clashes)}. Choose another --output_dir.")
+    return stems
+
+
+def _distinct_stems(paths: list[Path]) -> list[Path]:
     unique = set(paths)
     if len({path.stem.lower() for path in unique}) == len(unique):
         return [Path(path.stem) for path in paths]

@@ -19,7 +19,7 @@ def landing(pose, depth, source_intrinsics=K, stride=1):
     """Where each reference pixel lands in the source, [2, H, W], and whether it is seen."""
     source = COORDINATES[..., ::stride, ::stride]
     depths, poses = torch.full((1, 1, 1, 1), depth), torch.tensor(pose)[None]
-    grid, visible = project(depths, pixel_rays(K, 12, 16), source_intrinsics, poses, source.shape[-2:], stride)
+    grid, visible = project(depths, pixel_rays(K, (12, 16)), source_intrinsics, poses, source.shape[-2:], stride)
     seen = sample(source, grid)
     return seen[0, :, 0], visible[0, 0]
 

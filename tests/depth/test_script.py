@@ -84,6 +84,9 @@ def test_predict_needs_no_labels_and_covers_every_frame(folder, tmp_path):
         tmp_path / "out",
     ).output
     assert "The depth range is scaled" in output
+    for place in ("in", "in/metres/images"):
+        command = ("--mode", "predict", "--checkpoint", weights, "--data", tmp_path / "in")
+        assert "holds input" in run("train_depth.py", *command, "--output_dir", tmp_path / place, code=2).output
     assert sorted((tmp_path / "in").rglob("*")) == before
     for name, scale in (("metres", 1), ("decimetres", 10)):
         for number in range(6):

@@ -91,6 +91,8 @@ def test_outputs_go_into_folders_only_where_stems_clash():
         Path("b/jpg/1"),
         Path("b/png/1"),
     ]
+    with pytest.raises(UserError, match="among the inputs"):
+        output_stems([Path("/d/a/1.png"), Path("/d/b/1.png")], Path("/d"))
 
 
 def test_a_few_bad_samples_pass_and_many_do_not():

@@ -94,7 +94,7 @@ def _read_text(folder: Path) -> _Model:
         if model not in MODELS:
             raise _unsupported(folder, model)
         cameras[int(number)] = _Camera(model, int(width), int(height), list(map(float, parameters)))
-    photos = []
+    photos: list[_Photo] = []
     for line in map(str.strip, read_text(folder / "images.txt").split("\n")):
         fields = line.split()
         if not fields or line.startswith("#"):
