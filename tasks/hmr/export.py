@@ -84,10 +84,7 @@ def write_predictions(folder: Path, records: dict[int, Record], data: Photos, bo
     by_photo: dict[Path, list[int]] = defaultdict(list)
     for index in records:
         by_photo[data.people[index].image].append(index)
-    stems = output_stems(list(by_photo))
-    if clashes := {photo.resolve().parent for photo in by_photo} & {(folder / stem).resolve().parent for stem in stems}:
-        raise UserError(f"{min(clashes)} holds input photos, and inputs are never written to. Change --output_dir.")
-    for stem, indices in zip(stems, by_photo.values(), strict=True):
+    for stem, indices in zip(output_stems(list(by_photo), folder), by_photo.values(), strict=True):
         people = [data.people[index] for index in indices]
         meshes = meshes_of([records[index] for index in indices], body)
         write_image(folder / f"{stem}.png", _picture(people, meshes, body.faces))

@@ -132,6 +132,6 @@ def test_stems_never_clash_and_inputs_are_never_written_to(reader, tmp_path):
     photos = [write_photo(tmp_path / "in" / folder / "a.png") for folder in "xy"]
     assert [record["mesh"] for record in predict([tmp_path / "in"], reader, tmp_path / "out")] == ["x/a.glb", "y/a.glb"]
     before = photos[0].read_bytes()
-    with pytest.raises(UserError, match="never written to"):
+    with pytest.raises(UserError, match="among the inputs"):
         predict(photos[:1], reader, photos[0].parent)
     assert photos[0].read_bytes() == before
