@@ -316,11 +316,9 @@ def evaluate_checkpoint(cfg: Config, accelerator: Accelerator) -> None:
 def predict(cfg: Config, accelerator: Accelerator) -> None:
     model, imagery, _ = load_model(cfg, accelerator)
     scenes = read_scenes(cfg.data or [demo_folder() / "val"], cfg, need_labels=False)
-    paths = [scene.raster.path for scene in scenes]
-    if any(path.parent.resolve() == cfg.folder.resolve() for path in paths):
-        raise UserError(f"--output_dir {cfg.folder} holds input images, and their labels could be overwritten.")
+    stems = output_stems([scene.raster.path for scene in scenes], cfg.folder)
     results, skipped = [], Skipped("input")
-    for scene, image_id, stem in zip(scenes, image_ids(scenes), output_stems(paths), strict=True):
+    for scene, image_id, stem in zip(scenes, image_ids(scenes), stems, strict=True):
         try:
             view = View(scene.raster, imagery)
             strips = predict_strips(model, view.read, view.shape, cfg.tiles)
@@ -330,7 +328,7 @@ def predict(cfg: Config, accelerator: Accelerator) -> None:
             continue
         buildings = Buildings(view.to_file_pixels(polygons), scores)
         results += coco_results(buildings, scene, image_id)
-        write_image(cfg.folder / f"{stem}_polygons.jpg", overview(view, buildings.polygons))
+        write_image(cfg.folder / f"{stem}_polygons.png", overview(view, buildings.polygons))
         if scene.raster.crs:
             write_geojson(cfg.folder / f"{stem}.geojson", buildings, scene.raster)
         else:

@@ -28,10 +28,11 @@ def mosaic(tiles: list[np.ndarray], side: int) -> np.ndarray:
     return np.block(rows)[:, :side, :side]
 
 
-def predict(checkpoint: Path, raster: Path) -> tuple[float, float, int]:
+def predict(checkpoint: Path, raster: Path, views: int) -> tuple[float, float, int]:
     """Seconds, peak resident megabytes and buildings found, in a process of its own."""
     output = raster.with_suffix("")
     flags = ["--mode", "predict", "--checkpoint", str(checkpoint), "--data", str(raster), "--output_dir", str(output)]
+    flags += ["--tiles.views", str(views)]
     start = time.perf_counter()
     process = subprocess.Popen([sys.executable, "-m", "train_polygons", *flags], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -47,6 +48,7 @@ def main() -> None:
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("--data", type=Path, help="images of one size to tile the raster with; default: the demo's")
     parser.add_argument("--sides", type=int, nargs="+", default=[1500, 3000, 5000])
+    parser.add_argument("--views", type=int, default=1, help="flips and turns to average")
     args = parser.parse_args()
 
     rasters = [scene.raster for scene in find_scenes([args.data or demo_folder() / "val"], need_labels=False)]
@@ -61,7 +63,7 @@ def main() -> None:
         def measure(side: int) -> tuple[float, float, int]:
             path = Path(folder) / f"{side}.tif"
             write_geotiff(path, mosaic(tiles, side), transform=transform, tiled=True)
-            return predict(args.checkpoint, path)
+            return predict(args.checkpoint, path, args.views)
 
         start_up, _, _ = measure(START_UP_SIDE)
         print(f"start-up: {start_up:.1f} s\n side  buildings  seconds  s per megapixel, less start-up  peak MB")

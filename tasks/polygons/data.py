@@ -27,7 +27,7 @@ class CropConfig:
     jitter: float = 0.2
     """Strength of random changes to brightness, contrast, saturation and tint."""
     seek_buildings: float = 0.5
-    """Share of crops that are drawn again if they hold no building. This speeds up learning in open country."""
+    """Share of crops that are drawn again if no building is near their middle. This speeds up learning in open country."""
 
 
 class Crops:
@@ -55,7 +55,8 @@ class Crops:
         turn = self.cfg.zoom ** rng.uniform(-1, 1) * np.exp(2j * np.pi * rng.random())
         for _ in range(SEEK_TRIES if rng.random() < self.cfg.seek_buildings else 1):
             centre, window = _place(self.regions[number], turn * size, rng)
-            if len(polygons := _buildings(scene, view, window)):
+            polygons = _buildings(scene, view, window)
+            if shapely.dwithin(polygons, shapely.Point(centre.real, centre.imag), size / 3).any():
                 break
         image, valid = _warp(view, window, complex(centre) + complex(turn) * self.offsets)
 

@@ -54,7 +54,7 @@ def score_baseline(tile: Tile) -> TileScores:
 
 
 def summarise(tiles: Sequence[TileScores]) -> dict[str, float]:
-    """The scores of a whole set, the same to the last bit in whatever order the tiles come. Undefined ones are left out."""
+    """A set's scores, less undefined ones. They are the same to the last bit in whatever order the tiles come."""
     tiles = sorted(tiles, key=lambda tile: tile.number)
     sums = {name: np.sum([tile.ratios[name] for tile in tiles], axis=0) for name in tiles[0].ratios}
     scores = {name: float(top / bottom) for name, (top, bottom) in sums.items() if bottom}

@@ -45,6 +45,7 @@ class FrameFieldNet(nn.Module):
         self.mask_head = nn.Sequential(_conv_relu(width, width), nn.Conv2d(width, 2, 1))
         self.field_head = nn.Sequential(_conv_relu(width + 2, width), nn.Conv2d(width, 4, 1))
         self.register_buffer("loss_scales", torch.ones(len(TERMS)))  # measured before the first step
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
         """Images (B, bands, H, W) of any size to interior and edge logits (B, 2, H, W) and a field (B, 4, H, W)."""

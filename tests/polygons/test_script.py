@@ -69,7 +69,7 @@ def test_a_larger_finer_raster_is_resampled_and_its_geojson_lands_on_the_buildin
     assert_clean(shapely.transform(found, lambda xy: (xy - xy[0]) * 1e3))
     assert len(json.loads((tmp_path / "out/predictions.json").read_text())) == len(found)
     assert json.loads((tmp_path / "out/void.geojson").read_text())["features"] == []
-    assert (tmp_path / "out/city_polygons.jpg").exists()
+    assert (tmp_path / "out/city_polygons.png").exists()
 
 
 def test_coco_input_keeps_its_ids_and_pycocotools_reads_the_results(trained, tmp_path):
