@@ -23,7 +23,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from accelerate import Accelerator
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from common import ranks
 from common.config import BaseConfig
@@ -62,13 +63,13 @@ class Stages:
     """A continuous azimuth follows the best hypothesis until then, and then takes over."""
     articulation_from: float = 0.03
     """The bones begin to move."""
-    sculpting_from: float = 0.12
+    sculpting_from: float = 0.15
     """The distance field begins to reshape the starting shape, whose legs have found their places by then."""
-    rehearsal_from: float = 0.5
+    rehearsal_from: float = 0.35
     """With a continuous azimuth, the encoder also learns from the model's own pictures of unseen views."""
-    deformation_from: float = 0.7
+    deformation_from: float = 0.75
     """Each frame may deform the rest shape."""
-    fine_grid_from: float = 0.7
+    fine_grid_from: float = 0.75
     """The mesh comes from the fine grid."""
     adversarial: tuple[float, float] = (0.5, 0.6)
     """The mask discriminator's window. One video has too few views for it, so a continuous azimuth goes without."""
@@ -94,8 +95,10 @@ class LossWeights:
     """Change of viewpoint and joints within a window."""
     hypothesis: float = 0.1
     """Cross-entropy of the hypotheses' scores."""
-    rehearsal: float = 3.0
+    rehearsed_view: float = 6.0
     """Squared error of the viewpoint on the model's own pictures."""
+    rehearsed_legs: float = 70.0
+    """Squared error of the legs' places in those pictures."""
     adversarial: float = 0.02
     """Silhouettes from random azimuths should pass for real."""
     eikonal: float = 0.01
@@ -120,7 +123,9 @@ class Config(BaseConfig):
     free_options = (*BaseConfig.free_options, "keypoints", "refine_steps", "fps")
     data_options = ("clips", "keypoints", "aux_data")
 
-    max_steps: int = 3000
+    max_steps: int = 2400
+    eval_every: int = 600
+    save_every: int = 600
     batch_size: int = 4
     backbone_lr_scale: float = 0.3
     weight_decay: float = 0.0
@@ -176,7 +181,7 @@ class Config(BaseConfig):
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "demo": {"max_steps": 1200, "model.backbone": "tiny", "backbone_lr_scale": 1.0, "eval_every": 600},
+    "demo": {"max_steps": 1200, "model": {"backbone": "tiny", "backbone_stages": 2}, "backbone_lr_scale": 1.0},
     "paper": {  # 3D-Fauna's sizes, rates and schedule, with its losses divided by 10
         "model": {
             **{"backbone": "dinov2", "sees_mask": False, "input_size": 448, "render_size": 256, "stick_figure": False},
@@ -218,9 +223,8 @@ def load_data(cfg: Config, device: str) -> tuple[list[Windows], list[Windows], d
     frames = all_frames(clips + photos)
     kind = choose_kind(frames, cfg.backbone_weights) if cfg.features == "auto" else cfg.features
     log.info(f"Feature targets: {kind}. Viewpoint: {'one continuous azimuth' if continuous else 'four hypotheses'}.")
-    space = FeatureSpace.fit(
-        Extractor.of(kind, cfg.model.backbone, cfg.backbone_weights, cfg.feature_size, device), frames
-    )
+    extractor = Extractor.of(kind, cfg.model.backbone, cfg.backbone_weights, cfg.feature_size, device)
+    space = FeatureSpace.fit(extractor, frames)
     store, species = space.cache(frames), [*by_species(clips), *by_species(photos)]
 
     def per_species(clips: list[Clip], window: int) -> list[Windows]:
@@ -284,8 +288,8 @@ def compute_losses(
         terms["eikonal"] = (outputs["slope"] - 1).square().mean()
         terms["curvature"] = outputs["curvature"].square().mean()
         terms["revival"] = outputs["lost_shape"].abs().mean()
-    if "rehearsal_error" in outputs:
-        terms["rehearsal"] = outputs["rehearsal_error"].square().mean()
+    if "rehearsed_view" in outputs:
+        terms |= {name: outputs[name].square().mean() for name in ("rehearsed_view", "rehearsed_legs")}
     if "random_alpha" in outputs and discriminator is not None:
         terms["adversarial"] = discriminator.fooling_loss(outputs["random_alpha"], outputs["species"])
     return {"total": torch.stack([getattr(cfg.weights, name) * term for name, term in terms.items()]).sum(), **terms}
@@ -326,32 +330,45 @@ def draw(model: AnimalModel, sets: dict[str, ClipSet], accelerator: Accelerator)
     return sheets
 
 
+def train_discriminator(judge: nn.Module, optimizer: Optimizer, micro_batches: list, run: Run, cfg: Config) -> None:
+    """One update, after the model's. A micro-batch is (real masks by kind, masks of random views, species code)."""
+    accelerator = run.accelerator
+    for real, fake, species in micro_batches:
+        with accelerator.accumulate(judge):
+            terms, logits = judge({kind: real[kind] for kind in cfg.real_masks}, fake, species)
+            accelerator.backward(terms["real"] + terms["random_view"] + cfg.gradient_penalty * terms["penalty"])
+        run.record(terms, "discriminator")
+    step_if_finite(accelerator, optimizer, cfg.max_grad_norm)
+    optimizer.zero_grad()
+    if run.due(cfg.log_every) or cfg.dry_run:
+        run.histograms({f"discriminator_logits/{kind}": values for kind, values in logits.items()})
+
+
 def train(cfg: Config, accelerator: Accelerator) -> None:
     train_sets, aux_sets, val_sets, facts = load_data(cfg, str(accelerator.device))
     sampler = Sampler(train_sets, cfg, in_turn=True, shuffle=cfg.clips.sampling != "sweep")
     model = make_model(cfg, facts)
-    discriminator = judge = MaskDiscriminator(cfg.model.render_size, model.species_size)
+    discriminator = MaskDiscriminator(cfg.model.render_size, model.species_size)
     optimizer = make_optimizer(model, cfg, dict.fromkeys(("fields", "starting_shape", "bank"), cfg.field_lr_scale))
     judge_optimizer = make_optimizer(discriminator, cfg)
-    model, judge, optimizer, judge_optimizer = accelerator.prepare(model, judge, optimizer, judge_optimizer)
+    model, judge, optimizer, judge_optimizer = accelerator.prepare(model, discriminator, optimizer, judge_optimizer)
     seen = ClipSet([clip for data in train_sets for clip in data.clips], "training frames", store=train_sets[0].store)
 
     with Run(cfg, accelerator, model, optimizer, sampler, facts) as run:
         if run.from_scratch:
             run.model.backbone.load_pretrained(cfg.backbone_weights)
             run.model.seed_bank([torch.from_numpy(data.descriptors) for data in train_sets + aux_sets])
-        aux_steps = range(
-            max(run.step, math.ceil(cfg.stages.aux_from * cfg.max_steps)), cfg.max_steps if aux_sets else 0
-        )
-        if aux_steps:
+        first_aux = math.ceil(cfg.stages.aux_from * cfg.max_steps) if aux_sets else cfg.max_steps
+        if aux_sets:
             aux_sampler = Sampler(aux_sets, cfg, in_turn=True, batch_size=cfg.aux_batch_size, stream=1)
-            aux_batches = run.batches(aux_sampler, aux_steps)
+            aux_batches = run.batches(aux_sampler, range(max(run.step, first_aux), cfg.max_steps))
 
         for step, micro_batches in run.steps():
             apply_schedule(optimizer, step, cfg)
+            apply_schedule(judge_optimizer, step, cfg)
             stage, to_judge = stage_at(step, cfg, facts["continuous"]), []
             work = [("loss", windows) for windows in micro_batches]
-            work += [("aux", photos) for photos in next(aux_batches)] if step in aux_steps else []
+            work += [("aux", photos) for photos in next(aux_batches)] if step >= first_aux else []
             for prefix, windows in work:
                 batch, window = flatten_windows(windows), windows["mask"].shape[1]
                 with accelerator.accumulate(model):
@@ -362,25 +379,13 @@ def train(cfg: Config, accelerator: Accelerator) -> None:
                         accelerator.backward(terms["total"])
                 run.record(terms, prefix)
                 if stage.random_view and prefix == "loss":
-                    masks = {"input_view": outputs["alpha"], "true": batch["mask"]}
-                    real = {kind: masks[kind].detach() for kind in cfg.real_masks}
+                    real = {"input_view": outputs["alpha"].detach(), "true": batch["mask"]}
                     to_judge.append((real, outputs["random_alpha"].detach(), outputs["species"]))
             with run.timed("optimizer"):
                 grad_norm = step_if_finite(accelerator, optimizer, cfg.max_grad_norm)
-
             if to_judge and math.isfinite(grad_norm):
-                apply_schedule(judge_optimizer, step, cfg)
-                for inputs in to_judge:
-                    with accelerator.accumulate(judge), run.timed("discriminator"):
-                        terms, logits = judge(*inputs)
-                        accelerator.backward(
-                            terms["real"] + terms["random_view"] + cfg.gradient_penalty * terms["penalty"]
-                        )
-                    run.record(terms, "discriminator")
-                step_if_finite(accelerator, judge_optimizer, cfg.max_grad_norm)
-                judge_optimizer.zero_grad()
-                if run.due(cfg.log_every) or cfg.dry_run:
-                    run.histograms({f"discriminator_logits/{kind}": values for kind, values in logits.items()})
+                with run.timed("discriminator"):
+                    train_discriminator(judge, judge_optimizer, to_judge, run, cfg)
             run.record_update(grad_norm)
             optimizer.zero_grad()
 
@@ -411,10 +416,8 @@ def evaluate_checkpoint(cfg: Config, accelerator: Accelerator) -> None:
 @torch.no_grad()
 def predict(cfg: Config, accelerator: Accelerator) -> None:
     model, weights = load_model(cfg, accelerator)
-    space, paths = (
-        FeatureSpace.from_json(weights.facts["features"], str(accelerator.device)),
-        cfg.data or [demo_data() / "val"],
-    )
+    space = FeatureSpace.from_json(weights.facts["features"], str(accelerator.device))
+    paths = cfg.data or [demo_data() / "val"]
     clips = [clip for path in paths for clip in trim(find_clips(path), cfg.clips)]
     stems, masked = export.plan_outputs(clips, cfg.folder), all(frame.mask for frame in all_frames(clips))
     clips = with_masks(export.guess_missing_masks(clips, space, stems), paths[0], cfg.clips.object_id)
@@ -439,10 +442,9 @@ def predict(cfg: Config, accelerator: Accelerator) -> None:
 
 def check(cfg: Config, accelerator: Accelerator) -> None:
     reader = Reader(cfg.clips, cfg.keypoints)
-    paths = {
-        f"data_{number}": path for number, path in enumerate((*(cfg.data or [demo_data()]), *cfg.aux_data), start=1)
-    }
-    save_pictures(cfg.folder, {name: reader.inspect(path) for name, path in (paths | cfg.val_paths).items()})
+    paths = {f"data_{i}": path for i, path in enumerate([*(cfg.data or [demo_data()]), *cfg.aux_data], start=1)}
+    for name, path in (paths | cfg.val_paths).items():
+        save_pictures(cfg.folder, {name: reader.inspect(path)})
     log.info(f"Pictures: {cfg.folder / 'pictures'}")
 
 

@@ -192,7 +192,7 @@ class Windows:
             if self.has_flow:
                 window["flow"][:, 0] *= -1
         jitter = 1 + self.cfg.color_jitter * rng.uniform(-1, 1, 3) if rng else np.ones(3)
-        noise = rng.random(2) if rng else np.zeros(2)  # for a random hypothesis and the discriminator's random view
+        noise = rng.random(16) if rng else np.zeros(16)  # for a random hypothesis, then for a random view and stride
         shared = {"jitter": jitter, "noise": noise.clip(max=0.999), "descriptors": self.descriptors}
         return window | {key: np.repeat(value[None], size, 0).astype(np.float32) for key, value in shared.items()}
 

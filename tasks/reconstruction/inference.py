@@ -34,7 +34,7 @@ class Reconstruction:
 
 @dataclass
 class Reconstructor:
-    """`store` holds the frames' features. Only a model of several species needs them, and refinement uses them."""
+    """`store` holds the frames' features. Only a model of several species needs them."""
 
     model: AnimalModel
     store: FeatureStore | None = None

@@ -129,9 +129,9 @@ class AnimalModel(nn.Module):
                 outputs |= self.probe_distance(shape, stage.seed)
             if stage.rehearse:
                 first = slice(None, None, window)
-                outputs["rehearsal_error"] = self.rehearse(shape, pose[first], batch["noise"][first, 1])
+                outputs |= self.rehearse(shape, pose[first], batch["noise"][first, 1:])
             if stage.random_view:
-                turned = replace(pose, view=pose.view + F.pad(2 * math.pi * batch["noise"][:, 1:], (1, 1)))
+                turned = replace(pose, view=pose.view + F.pad(2 * math.pi * batch["noise"][:, 1:2], (1, 1)))
                 screen = to_screen(shape.posed(turned), size := batch["mask"].shape[-1])
                 outputs["random_alpha"] = silhouette(
                     screen, shape.faces, rasterize(screen, shape.faces, (size, size)).mask
@@ -188,20 +188,25 @@ class AnimalModel(nn.Module):
         position = torch.cat([shift.tanh(), CAMERA_DISTANCE * (1 - (-0.5 * zoom.tanh()).exp())], 1)
         return views, position, 5 * scores, 2 * heading + heading.new_tensor([1, 0])
 
-    def rehearse(self, shape: RestShape, pose: Pose, noise: Tensor) -> Tensor:
-        """The encoder's error [N, 7] on the model's own picture of each pose, turned by up to 45 degrees.
+    def rehearse(self, shape: RestShape, pose: Pose, noise: Tensor) -> dict[str, Tensor]:
+        """The encoder's errors on the model's own picture of each pose, from a new side and in another stride.
 
-        One video shows a narrow range of views. This teaches the encoder those just outside it.
+        One video shows each view with one position of the legs. This teaches the encoder the other combinations.
         """
         with torch.no_grad():
-            pose = replace(pose, view=pose.view + F.pad((noise[:, None] - 0.5) * math.pi / 2, (1, 1)))
-            pose = fill_crop(shape.markers(pose), pose)
-            drawn = self.render(shape, pose, self.cfg.input_size)
+            truth = pose.varied(noise)
+            truth = fill_crop(shape.markers(truth), truth)
+            drawn = self.render(shape, truth, self.cfg.input_size)
             picture = torch.cat([paint(drawn), drawn["alpha"][:, None]], 1)
-        views, position, _, heading = self.estimate_views(self.code_head(self.encode(picture)))
-        azimuth = pose.view[:, 1:2].detach()
-        truth = torch.cat([azimuth.sin(), azimuth.cos(), pose.view[:, ::2], pose.position / 4], 1)
-        return torch.cat([heading, views[:, 0, ::2], position / 4], 1) - truth
+        guess, outputs = self.estimate_pose(self.encode(picture), shape, {}, Stage())
+        azimuth = truth.view[:, 1:2]
+        errors = [
+            outputs["heading"] - torch.cat([azimuth.sin(), azimuth.cos()], 1),
+            (guess.view - truth.view)[:, ::2],
+            (guess.position - truth.position) / 4,
+        ]
+        legs = shape.markers(replace(truth, joints=guess.joints)) - shape.markers(truth).detach()
+        return {"rehearsed_view": torch.cat(errors, 1), "rehearsed_legs": legs[..., :2]}
 
     def estimate_pose(
         self, feature_map: Tensor, shape: RestShape, batch: Batch, stage: Stage

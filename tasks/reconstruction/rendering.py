@@ -42,6 +42,17 @@ class Pose:
         """Points [(N,) P, 3] of the body's frame, in each view frame [N, P, 3]."""
         return points @ rotation_matrices(self.view).mT + self.position[:, None]
 
+    def varied(self, noise: Tensor) -> Self:
+        """Other plausible poses, from uniform noise [N, 15]: turned by up to 60 degrees, and with another stride."""
+        turn, trade, swing = noise.split([1, 2, 12], 1)
+        view, joints = self.view + F.pad((2 * turn - 1) * math.pi / 3, (1, 1)), self.joints.clone()
+        if joints.shape[1] > 2 * SPINE_BONES:
+            legs = joints[:, 2 * SPINE_BONES :].unflatten(1, (2, 2, -1))  # [N, front or back, side, bone, axis]
+            # Half a stride later, left and right have traded places.
+            legs.lerp_(legs.flip(2) * legs.new_tensor([1, -1, -1]), trade[..., None, None, None])
+            legs[..., 0] += 0.5 * (swing.view(legs.shape[:-1]) - 0.5)
+        return replace(self, view=view, joints=joints)
+
     def lamp(self) -> tuple[Tensor, Tensor, Tensor]:
         """Ambient [N, 1] and diffuse [N, 1] strength, and the direction [N, 3] to a lamp that is always above."""
         ambient, diffuse, right, near = self.light.split(1, 1)

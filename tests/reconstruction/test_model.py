@@ -92,6 +92,16 @@ def test_the_search_finds_the_true_quadrant(scene, true):
     assert costs.argmin() == true
 
 
+def test_a_varied_pose_can_trade_left_for_right(scene):
+    _, _, pose = scene
+    pose.joints[:, 8] = torch.tensor([0.5, 0.1, 0.2])
+    noise = torch.full((2, 15), 0.5)
+    noise[:, 1] = torch.tensor([0, 1])
+    varied = pose.varied(noise)
+    torch.testing.assert_close(varied.joints[0], pose.joints[0])
+    torch.testing.assert_close(varied.joints[1, [8, 11]], torch.tensor([[0, 0, 0], [0.5, -0.1, -0.2]]))
+
+
 def test_rehearsed_views_are_cropped_like_real_ones(scene):
     _, shape, pose = scene
     pose.view[1, 1] = 2.6

@@ -125,7 +125,7 @@ def test_predict_finds_the_animal_in_a_frame_without_a_mask(home, tmp_path):
 
 def test_mistakes_get_a_message(home, tmp_path):
     assert "does not fit" in predict(home, "--model.legs", 0, "--output_dir", tmp_path, code=2).output
-    assert "holds inputs" in predict(home, "--data", home / "walk", "--output_dir", home / "walk/frames", code=2).output
+    assert "holds inputs" in predict(home, "--data", home / "walk", home / "new", "--output_dir", home, code=2).output
     (tmp_path / "other.json").write_text("[]")
     flags = ("--data", home / "walk", "--keypoints", tmp_path / "other.json")
     assert "annotates no two frames" in run(SCRIPT, *flags, *TINY_MODEL, code=2).output
