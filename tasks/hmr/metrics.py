@@ -101,6 +101,8 @@ def protocol(data: Mocap | Photos, bodies: Bodies, guide: str) -> str:
         return isinstance(data, Photos) and any(getattr(person, label) is not None for person in data.people)
 
     body = bodies.of()
+    if isinstance(data, Photos) and not has("keypoints") and not has("detected"):
+        guide = "none, as the data has no 2D poses"
     parts = [f"guide: {guide}" + " (the data's own detections)" * (guide == "noisy" and has("detected"))]
     if isinstance(data, Mocap) or has("pose") or has("joints"):
         source = f"the skeleton of {body.name}" if bodies.regressor is None else "the Human3.6M regressor"
