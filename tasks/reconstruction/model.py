@@ -71,7 +71,7 @@ class ModelConfig:
     deformations: int = 8
     """Learned offset fields that a frame mixes to deform the rest shape."""
     bank_size: int = 24
-    """Keys of the semantic bank. A model of one species needs none."""
+    """Keys of the semantic bank, and at least one per species. A model of one species needs none."""
     bank_top: int = 4
     """Keys that one frame draws on."""
 
@@ -98,9 +98,8 @@ class AnimalModel(nn.Module):
         self.species_size = species_size = cfg.code_size // 4
         size = (cfg.width, cfg.layers, cfg.octaves)
 
-        self.bank = (
-            SemanticBank(cfg.bank_size, cfg.bank_top, 2 * feature_size, species_size) if species_count > 1 else None
-        )
+        keys = max(cfg.bank_size, species_count)
+        self.bank = SemanticBank(keys, cfg.bank_top, 2 * feature_size, species_size) if species_count > 1 else None
         self.starting_shape = StickFigure(cfg.legs, species_size) if cfg.stick_figure else Ellipsoid()
         self.fields = nn.ModuleDict(
             {
@@ -120,22 +119,21 @@ class AnimalModel(nn.Module):
 
     def forward(self, batch: Batch, stage: Stage, window: int = 1) -> dict[str, Tensor]:
         """Reconstruct and render N frames of one species, in runs of `window`. Only the backbone is autocast."""
-        feature_map = self.encode(batch["input"])
+        feature_map, size = self.encode(batch["input"]), batch["mask"].shape[-1]
         with torch.autocast(feature_map.device.type, enabled=False):
             shape = self.rest_shape(batch["descriptors"][0], stage)
             pose, view_outputs = self.estimate_pose(feature_map, shape, batch, stage)
-            outputs = self.render(shape, pose, batch["mask"].shape[-1]) | view_outputs
+            outputs = self.render(shape, pose, size) | view_outputs
             if stage.seed is not None and stage.sculpt:
                 outputs |= self.probe_distance(shape, stage.seed)
             if stage.rehearse:
                 first = slice(None, None, window)
-                outputs |= self.rehearse(shape, pose[first], batch["noise"][first, 1:])
+                outputs |= self.rehearse(shape, pose[first], batch["noise"][first, 1:], stage)
             if stage.random_view:
                 turned = replace(pose, view=pose.view + F.pad(2 * math.pi * batch["noise"][:, 1:2], (1, 1)))
-                screen = to_screen(shape.posed(turned), size := batch["mask"].shape[-1])
-                outputs["random_alpha"] = silhouette(
-                    screen, shape.faces, rasterize(screen, shape.faces, (size, size)).mask
-                )
+                screen = to_screen(shape.posed(turned), size)
+                covered = rasterize(screen, shape.faces, (size, size)).mask
+                outputs["random_alpha"] = silhouette(screen, shape.faces, covered)
         return outputs
 
     def seed_bank(self, descriptors: list[Tensor]) -> None:
@@ -151,6 +149,7 @@ class AnimalModel(nn.Module):
         return self.backbone(x)[-1].float()
 
     def detail(self, points: Tensor, species: Tensor) -> Tensor:
+        """What the distance field adds [P] to the starting shape."""
         return DETAIL_SCALE * self.fields["distance"](points, species)[:, 0]
 
     def distance(self, points: Tensor, species: Tensor, sculpt: bool) -> Tensor:
@@ -188,7 +187,7 @@ class AnimalModel(nn.Module):
         position = torch.cat([shift.tanh(), CAMERA_DISTANCE * (1 - (-0.5 * zoom.tanh()).exp())], 1)
         return views, position, 5 * scores, 2 * heading + heading.new_tensor([1, 0])
 
-    def rehearse(self, shape: RestShape, pose: Pose, noise: Tensor) -> dict[str, Tensor]:
+    def rehearse(self, shape: RestShape, pose: Pose, noise: Tensor, stage: Stage) -> dict[str, Tensor]:
         """The encoder's errors on the model's own picture of each pose, from a new side and in another stride.
 
         One video shows each view with one position of the legs. This teaches the encoder the other combinations.
@@ -198,7 +197,7 @@ class AnimalModel(nn.Module):
             truth = fill_crop(shape.markers(truth), truth)
             drawn = self.render(shape, truth, self.cfg.input_size)
             picture = torch.cat([paint(drawn), drawn["alpha"][:, None]], 1)
-        guess, outputs = self.estimate_pose(self.encode(picture), shape, {}, Stage())
+        guess, outputs = self.estimate_pose(self.encode(picture), shape, {}, Stage(articulate=stage.articulate))
         azimuth = truth.view[:, 1:2]
         errors = [
             outputs["heading"] - torch.cat([azimuth.sin(), azimuth.cos()], 1),

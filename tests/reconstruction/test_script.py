@@ -155,6 +155,22 @@ def test_each_optimizer_moves_its_own_network_in_its_own_steps_on_two_ranks(tmp_
     assert set(histograms) == {f"discriminator_logits/{kind}" for kind in ("input_view", "true", "random_view")}
 
 
+@pytest.mark.parametrize("legs", [4, 0])
+def test_one_video_with_flow_and_a_background_trains_alike_on_one_and_two_ranks(tmp_path, legs):
+    video = write_video(tmp_path / "video", 8)
+    Image.new("RGB", (64, 48), (30, 110, 60)).save(video / "frames/background_frame.jpg")
+    (video / "flow").mkdir()
+    for i in range(8):
+        (video / f"flow/{i}.flo").write_bytes(b"PIEH" + struct.pack("<ii2f", 1, 1, 0.02, 0))
+    flags = ("--data", video, *TINY_MODEL, "--model.legs", legs, "--clips.window", 3, "--max_steps", 3)
+    rows = []
+    for ranks in (1, 2):
+        run(SCRIPT, *flags, "--log_every", 1, "--output_dir", tmp_path / str(ranks), ranks=ranks)
+        rows.append({key: value for key, value in metric_rows(tmp_path / str(ranks))[-1].items() if "loss/" in key})
+    assert rows[0]["loss/flow"] > 0 and rows[0]["loss/rehearsed_view"] > 0
+    assert rows[1] == pytest.approx(rows[0], rel=0.01, abs=1e-6)
+
+
 def test_a_wild_learning_rate_and_no_legs_still_end_in_a_model(tmp_path):
     flags = (*write_data(tmp_path, 2), "--learning_rate", 3, "--max_steps", 8, "--model.legs", 0)
     run(SCRIPT, *flags, "--output_dir", tmp_path / "run")
