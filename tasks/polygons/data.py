@@ -27,7 +27,7 @@ class CropConfig:
     jitter: float = 0.2
     """Strength of random changes to brightness, contrast, saturation and tint."""
     seek_buildings: float = 0.5
-    """Share of crops that are drawn again if no building is near their middle. This speeds up learning in open country."""
+    """Share of crops that are drawn again if no building is near their middle. It helps in open country."""
 
 
 class Crops:
@@ -90,7 +90,7 @@ class Tiles:
     """
 
     def __init__(self, scenes: Sequence[Scene], imagery: Imagery, size: int, megapixels: float = 0) -> None:
-        self.windows: list[tuple[Scene, View, Window, cache_if_they_fit]] = []
+        self.windows: list[tuple[Scene, View, Window]] = []
         for scene in scenes:
             view = View(scene.raster, imagery)
             left, top, right, bottom = _region(scene, view)

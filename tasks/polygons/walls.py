@@ -72,12 +72,14 @@ def trace_skeleton(interior: np.ndarray, edge: np.ndarray, level: float, edge_le
     margin = 4  # thinning shortens lines, so they are first continued past the frame
     inside = np.pad(interior > level, margin + 1, mode="edge")
     centre = inside[1:-1, 1:-1]
-    wall = np.pad(edge > edge_level, margin, mode="edge")
+    edge = np.pad(edge, margin, mode="edge")
+    wall = edge > edge_level
     for neighbour in (inside[:-2, 1:-1], inside[2:, 1:-1], inside[1:-1, :-2], inside[1:-1, 2:]):
         wall |= centre != neighbour
     regions, _ = label(~wall)
     is_pinhole = np.bincount(regions.ravel()) < PINHOLE_AREA
     is_pinhole[regions[[0, -1]]] = is_pinhole[regions[:, [0, -1]]] = False
+    is_pinhole[regions[centre & (edge < edge_level / 2)]] = False  # clearly a roof, however small
     wall |= is_pinhole[regions]
     thin = np.pad(skeletonize(wall)[margin - 1 : 1 - margin, margin - 1 : 1 - margin], 1)
 

@@ -45,6 +45,15 @@ def test_a_courtyard_stays_a_hole(method):
     assert iou(found, COURTYARD) > 0.92
 
 
+def test_a_shed_survives_but_a_faint_gap_in_a_wall_makes_no_sliver():
+    shed = affinity.rotate(box(40, 40, 47, 47), 20)
+    assert iou(redraw(shed)[0], shed) > 0.8
+    maps = ideal_maps(array(box(10, 20, 48, 70), box(48, 20, 86, 70)), (96, 96))
+    maps[1, 36:54, 42:54] = 1
+    maps[1, 41:49, 46:50] = 0.4
+    assert len(polygonize(maps, PolygonizeConfig()).polygons) == 2
+
+
 def test_neighbours_share_one_wall():
     found = redraw(*TERRACE)
     assert count_vertices(found) == 12
