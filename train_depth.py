@@ -55,7 +55,7 @@ Batch = dict[str, Any]
 @dataclass
 class Config(BaseConfig):
     task = "depth"
-    free_options = (*BaseConfig.free_options, "pose_noise", "trust_data", "views.eval_sources")
+    free_options = (*BaseConfig.free_options, "trust_data", "score_range", "views.eval_sources")
     data_options = ("read", "depth_range", "score_range", "trust_data")
 
     max_steps: int = 1600
@@ -105,6 +105,8 @@ class Config(BaseConfig):
         for name in ("depth_range", "score_range"):
             if (span := getattr(self, name)) and not span[0] < span[1]:
                 raise UserError(f"--{name} takes the nearest depth, then the farthest.")
+        if self.pose_noise and self.mode == "train":
+            raise UserError("--pose_noise is for --mode eval. In training, --views.augment.noise_share sets the noise.")
         for setting in self.pose_noise:
             if not re.fullmatch(r"identity|\d*\.?\d+(e-\d+)?", setting):
                 raise UserError(f"--pose_noise takes numbers such as 0.025, and `identity`, not {setting}.")
@@ -147,7 +149,7 @@ def set_maker(cfg: Config, facts: dict[str, Any] | None = None) -> SetMaker:
     """A trained model's `facts` hold the depth ranges that it knows."""
     ranges = [DepthRange(**span) for span in (facts or {}).get("ranges", [])]
     refuse_faults = not cfg.trust_data and cfg.mode in ("train", "eval")
-    return SetMaker(cfg.read, cfg.views, ranges, cfg.depth_range, cfg.score_range, refuse_faults)
+    return SetMaker(cfg.read, cfg.views, ranges, cfg.depth_range, cfg.score_range, refuse_faults, cfg.mode == "check")
 
 
 def load_data(cfg: Config) -> tuple[list[DepthSet], dict[str, DepthSet], dict[str, Any]]:

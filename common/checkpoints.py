@@ -149,7 +149,8 @@ class Saver:
     def _prune(self) -> None:
         keep, every = self.cfg.keep_checkpoints, self.cfg.keep_every
         for old in list_checkpoints(self.cfg.folder)[:-keep] if keep else []:
-            if not (every and step_of(old) % every == 0):
+            named = self.cfg.checkpoint and old.resolve() == self.cfg.checkpoint.resolve()  # the command needs it again
+            if not named and not (every and step_of(old) % every == 0):
                 shutil.rmtree(old.rename(old.with_name(f".tmp_{old.name}")))  # half gone, it must not look valid
 
     def _failure(self, error: Exception) -> UserError:

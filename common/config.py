@@ -20,7 +20,7 @@ class BaseConfig:
     free_options: ClassVar[tuple[str, ...]] = (
         *("preset", "output_dir", "gradient_accumulation_steps", "num_workers", "compile", "cudnn_benchmark"),
         *("log_every", "eval_every", "histogram_every", "save_every", "save_minutes", "keep_checkpoints"),
-        *("keep_every", "max_bad_steps", "timeout_minutes", "report_to", "note"),
+        *("keep_every", "max_bad_steps", "timeout_minutes", "report_to", "note", "best_metric"),
     )
     # Options that describe the training files. `eval` and `predict` on other files do not inherit them.
     data_options: ClassVar[tuple[str, ...]] = ()

@@ -51,8 +51,10 @@ def lock(folder: Path) -> IO[str]:
     return file
 
 
-def _written(folder: Path) -> list[Path]:
-    return [path for pattern in RUN_FILES for path in folder.glob(pattern)]
+def _written(cfg: BaseConfig) -> list[Path]:
+    """What runs have written in the folder, less the config file in use, which the user may have edited."""
+    found = (path for pattern in RUN_FILES for path in cfg.folder.glob(pattern))
+    return [path for path in found if not (cfg.config and path.resolve() == cfg.config.resolve())]
 
 
 def _remove(paths: list[Path]) -> None:
@@ -66,7 +68,7 @@ def _remove(paths: list[Path]) -> None:
 def choose_start(cfg: BaseConfig, data_sizes: list[int]) -> tuple[Path, dict[str, Any]] | None:
     """The checkpoint to resume from and its state, or None for a fresh start. Changes nothing."""
     folder = cfg.folder.resolve()
-    if (foreign := _written(folder)) and not (folder / "run.json").exists() and not list_checkpoints(folder):
+    if (foreign := _written(cfg)) and not (folder / "run.json").exists() and not list_checkpoints(folder):
         raise UserError(f"{foreign[0]} was not written by a run and would be lost. Choose another --output_dir.")
     for flag, path in (("checkpoint", cfg.checkpoint), ("init_from", cfg.init_from)):
         if cfg.overwrite and path and path.resolve().is_relative_to(folder):
@@ -106,7 +108,7 @@ def prepare(cfg: BaseConfig, accelerator: Accelerator, step: int) -> str:
     """Make the folder ready for a run that goes on from `step`, record this start, and give the run's stable id."""
     folder = cfg.folder
     if cfg.overwrite:
-        _remove(_written(folder))
+        _remove(_written(cfg))
     _remove([*folder.glob("checkpoints/.tmp_*")])
     # Later checkpoints are damaged, or the user has gone back. Left under their names, they would outrank new ones.
     for later in list_checkpoints(folder):

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import json
+import logging
 import os
 import sys
 import types
@@ -18,6 +19,7 @@ from common.config import BaseConfig, locatable
 from common.errors import UserError
 from common.weights import read_header
 
+log = logging.getLogger("quartet")
 C = TypeVar("C", bound=BaseConfig)
 Options = Mapping[str, Any]
 
@@ -51,7 +53,18 @@ def parse_config(config_class: type[C], presets: Mapping[str, Options], args: Se
     if checkpoint is not None:
         stored = dict(read_header(checkpoint, config_class.task)["config"])
         if asked.mode != "train" and given & {"data", "val_data"}:
-            stored = {k: v for k, v in stored.items() if k not in ("data", "val_data", *config_class.data_options)}
+            named = stored_options(asked)
+            same = (named["data"], named["val_data"]) == (stored["data"], stored["val_data"])
+            if same and asked.mode == "eval":
+                given -= {"data"}  # the training command again: score its validation sets, not what it was trained on
+            elif not same:
+                defaults = stored_options(config_class())
+                for name in config_class.data_options:
+                    if stored.pop(name, defaults[name]) != defaults[name] and not any(
+                        g.startswith(name) for g in given
+                    ):
+                        log.warning(f"The run's --{name} options describe its own data, and are not applied to this.")
+                stored |= {"data": [], "val_data": []}
         cfg = apply_options(cfg, stored, checkpoint)
     elif asked.preset == "quick" and not asked.data:
         cfg = apply_options(cfg, presets.get("demo", {}), "the demo preset")
@@ -146,13 +159,14 @@ def _convert(value: Any, kind: Any) -> Any:
         if float(value).is_integer():
             return value if isinstance(value, int) else int(float(value))
     elif kind in (float, str, Path) and not isinstance(value, list | dict | None):
-        return kind(value if kind is float else str(value))
+        return Path(str(value)).expanduser() if kind is Path else kind(value)
     raise ValueError(value)
 
 
 def stored_options(cfg: BaseConfig) -> dict[str, Any]:
     """The options as plain JSON values, as a run keeps them."""
     options = {key: value for key, value in dataclasses.asdict(cfg).items() if key not in (*ONE_OFF, "output_dir")}
+    options["val_data"] = [f"{name}={path.resolve()}" for name, path in cfg.val_paths.items()]
     return json.loads(json.dumps(options, default=lambda path: str(path.expanduser().resolve())))
 
 

@@ -76,8 +76,10 @@ def keep_best(cfg: BaseConfig, results: Results, model: nn.Module, header: dict[
             except UserError:  # none yet, or damaged
                 record = None
             sign = 1 if direction == "max" else -1
+            if record is not None and (record["metric"], record.get("direction")) != (metric, direction):
+                record = None  # --best_metric has changed
             if math.isfinite(scores[metric]) and (record is None or sign * scores[metric] > sign * record["score"]):
-                record = {"metric": metric, "score": scores[metric], "step": header["step"]}
+                record = {"metric": metric, "direction": direction, "score": scores[metric], "step": header["step"]}
                 export_weights(model, path, {**header, "best": record})
             best.setdefault(name, {})[metric] = record
     return best

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from typing import Any, Self
 
 import numpy as np
+import psutil
 import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast
@@ -67,7 +68,8 @@ class Run:
         self.line: dict[str, float] = {}  # this step's line of metrics.jsonl
         self.logs: Logs | None = None
         self.saver, self.stopwatch, self.exits = checkpoints.Saver(cfg, accelerator), Stopwatch(), ExitStack()
-        self.began = self.last_save = time.monotonic()
+        self.last_save = time.monotonic()
+        self.began = self.last_save - (time.time() - psutil.Process().create_time())  # reading the data counts too
         self.stopping = False
         # None in the models here, but a changed script may use BatchNorm, which a forward pass alone alters.
         tracking = (module for module in self.model.modules() if getattr(module, "track_running_stats", False))
@@ -294,7 +296,8 @@ class Run:
         cfg = self.cfg
         self.saver.wait()
         if self.step < cfg.max_steps:
-            log.info(f"Saved and stopped at step {self.step} of {cfg.max_steps}. The same command goes on from there.")
+            again = "The same command" + ", without --overwrite," * cfg.overwrite
+            log.info(f"Saved and stopped at step {self.step} of {cfg.max_steps}. {again} goes on from there.")
             return
         # Both follow from the last checkpoint, so a job that was killed just here completes them on its next start.
         ranks.on_main(lambda: export_weights(self.trained, cfg.folder / "model.safetensors", self._header()))

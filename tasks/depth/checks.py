@@ -70,6 +70,7 @@ class _Pair:
         self.rays = pixel_rays(self.cameras[0], size)
         self.depth = torch.from_numpy(load_depth(self.reference, size))[None, None]
         self.pose = invert(self.source.world_from_camera) @ self.reference.world_from_camera
+        self.inverted_pose = self.source.world_from_camera @ invert(self.reference.world_from_camera)
 
     def warped(self, image: Tensor, depth: Tensor, pose: np.ndarray) -> tuple[Tensor, Tensor]:
         return warp(image, depth, self.rays, self.cameras[1], torch.from_numpy(pose)[None])
@@ -111,10 +112,11 @@ def warp_errors(scenes: list[Scene]) -> dict[str | float, float]:
     """Median colour error under the `given`, `identity` and `inverted` poses, and under each of `SCALES`."""
     rows = []
     for pair in _pairs(scenes, 8, labelled=True):
-        inverted = pair.source.world_from_camera @ invert(pair.reference.world_from_camera)
         row: dict[str | float, float] = {"given": pair.error(pair.pose), "identity": pair.error(np.eye(4))}
         rows.append(
-            row | {"inverted": pair.error(inverted)} | {scale: pair.error(pair.pose, scale) for scale in SCALES}
+            row
+            | {"inverted": pair.error(pair.inverted_pose)}
+            | {scale: pair.error(pair.pose, scale) for scale in SCALES}
         )
     return {key: float(np.median([row[key] for row in rows])) for key in (rows[0] if rows else ())}
 
@@ -123,7 +125,7 @@ def find_faults(scenes: list[Scene], name: object) -> list[str]:
     """What the images say is wrong with the poses or the depth units."""
     errors = warp_errors(scenes)
     if not errors:
-        return []
+        return [f"{name}: the poses look inverted. Add --read.invert_poses."] if _looks_inverted(scenes) else []
     given, identity, inverted = errors["given"], errors["identity"], errors["inverted"]
     log.info(f"{name}: warp error {given:.3f} with the given poses, {identity:.3f} with none, {inverted:.3f} inverted")
     scale = min(SCALES, key=lambda scale: errors[scale])
@@ -143,15 +145,18 @@ def find_faults(scenes: list[Scene], name: object) -> list[str]:
     return []
 
 
+def _usable(parallax: np.ndarray | np.floating, rotation: np.ndarray) -> np.ndarray:
+    """Whether an angle between two views can be trusted. A slight one is lost in the error of a large rotation."""
+    turn = np.arccos(((np.trace(rotation, axis1=-2, axis2=-1) - 1) / 2).clip(-1, 1))
+    return (parallax > turn / 3) | (parallax > np.radians(AMPLE_ANGLE))
+
+
 def _parallax(picker: SourcePicker, reference: int) -> float:
     """The widest usable angle between a frame and another that overlaps it, in degrees."""
     others, sees, angles = picker.survey(reference)
-    relative = picker.camera_from_world[others, :3, :3] @ picker.camera_from_world[reference, :3, :3].T
-    turns = np.arccos(((np.trace(relative, axis1=1, axis2=2) - 1) / 2).clip(-1, 1))
-    overlap = sees.mean(1)
-    # A slight parallax is lost in the error of a much larger rotation.
-    usable = (overlap >= min(0.7, overlap.max())) & ((angles > turns / 3) | (angles > np.radians(AMPLE_ANGLE)))
-    return float(np.degrees(angles[usable].max(initial=0)))
+    rotations = picker.camera_from_world[others, :3, :3] @ picker.camera_from_world[reference, :3, :3].T
+    overlapping = sees.mean(1) >= min(0.7, sees.mean(1).max())
+    return float(np.degrees(angles[overlapping & _usable(angles, rotations)].max(initial=0)))
 
 
 def mark_still_scenes(scenes: list[Scene], typical_depth: float) -> None:
@@ -169,21 +174,41 @@ def mark_still_scenes(scenes: list[Scene], typical_depth: float) -> None:
         )
 
 
+def _sweep(pair: _Pair, pose: np.ndarray) -> tuple[Tensor, Tensor]:
+    """A plain plane sweep over all depths that the baseline can resolve: depths [D], costs [D, h, w], NaN if unseen."""
+    depths = float(np.linalg.norm(pose[:3, 3])) * torch.logspace(0.2, 2.5, 40)
+    grey = [image.mean(1, keepdim=True) for image in pair.images]
+    reference, source = (x - F.avg_pool2d(x, 7, 1, 3, count_include_pad=False) for x in grey)
+    seen, visible = pair.warped(source, depths[None, :, None, None], pose)
+    cost = F.avg_pool2d((seen[:, 0] - reference).abs(), 8, ceil_mode=True)[0]
+    return depths, cost.masked_fill(F.avg_pool2d(visible.float(), 8, ceil_mode=True)[0] < 1, torch.nan)
+
+
+def _matched(cost: Tensor) -> Tensor:
+    """The cells of a sweep that have a clear best depth."""
+    lowest, best = cost.nan_to_num(torch.inf).min(0)
+    return (lowest < 0.6 * cost.nanmedian(0).values) & (lowest < 0.7 * cost[-1]) & (best > 0)
+
+
+def _looks_inverted(scenes: list[Scene]) -> bool:
+    """Without labels: whether far more of the images find a match once the poses are inverted."""
+    shares = [
+        [float(_matched(_sweep(pair, pose)[1]).float().mean()) for pose in (pair.pose, pair.inverted_pose)]
+        for pair in _pairs(scenes, 8, labelled=False)
+    ]
+    given, inverted = np.mean(shares, 0) if shares else (0, 0)
+    return bool(inverted > max(0.1, 3 * given))
+
+
 def estimate_depth(scenes: list[Scene]) -> float | None:
-    """The scenes' typical depth from images and poses alone, by a plain plane sweep. None without parallax."""
-    found = []
-    for pair in _pairs(scenes, 8, labelled=False):
-        baseline = float(np.linalg.norm(pair.pose[:3, 3]))
-        if baseline == 0:
-            continue
-        depths = baseline * torch.logspace(0.2, 2.5, 40)
-        grey = [image.mean(1, keepdim=True) for image in pair.images]
-        reference, source = (x - F.avg_pool2d(x, 7, 1, 3, count_include_pad=False) for x in grey)
-        seen, visible = pair.warped(source, depths[None, :, None, None], pair.pose)
-        cost = F.avg_pool2d((seen[:, 0] - reference).abs(), 8, ceil_mode=True)[0]
-        cost = cost.masked_fill(F.avg_pool2d(visible.float(), 8, ceil_mode=True)[0] < 1, torch.nan)
-        lowest, best = cost.nan_to_num(torch.inf).min(0)
-        clear = (lowest < 0.6 * cost.nanmedian(0).values) & (lowest < 0.7 * cost[-1]) & (best > 0)
-        if clear.float().mean() > 0.1:
-            found.append(float(depths[best[clear]].median()))
-    return float(np.median(found)) if found else None
+    """The scenes' typical depth from images and poses alone. None if there is too little parallax."""
+    found, doubted = [], 0
+    for pair in _pairs(scenes, 12, labelled=False):
+        depths, cost = _sweep(pair, pair.pose)
+        if (matched := _matched(cost)).float().mean() > 0.1:
+            depth = float(depths[cost.nan_to_num(torch.inf).argmin(0)[matched]].median())
+            if _usable(np.linalg.norm(pair.pose[:3, 3]) / depth, pair.pose[:3, :3]):
+                found.append(depth)
+            else:
+                doubted += 1
+    return float(np.median(found)) if 2 * len(found) > doubted else None

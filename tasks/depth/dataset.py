@@ -50,6 +50,7 @@ class DepthSet:
         self.scenes, self.cfg, self.span, self.labelled = scenes, cfg, span, labelled
         self.pose_noise: float | None = 0.0  # in evaluation; None makes every relative pose the identity
         self.score_range: tuple[float, float] | None = None
+        self.label_median = span.typical  # decides between the indoor and the outdoor protocol
         self.pickers = [SourcePicker(scene, span.typical) for scene in scenes]
         self.references = [
             (s, f)
@@ -76,8 +77,8 @@ class DepthSet:
         """The benchmark's own, or else the usual one for indoor or outdoor depth."""
         if scene.protocol is not None:
             return scene.protocol
-        if scene.metric and 0.7 < self.span.typical < 40:
-            return Protocol() if self.span.typical < 6 else Protocol(0.3, 80.0)
+        if scene.metric and 0.7 < self.label_median < 40:
+            return Protocol() if self.label_median < 6 else Protocol(0.3, 80.0)
         return Protocol(0.0, np.inf)
 
     def describe_protocol(self) -> str:
@@ -104,6 +105,14 @@ class DepthSet:
     def _load_view(self, scene: int, frame: int, size: Size, depth: bool) -> np.ndarray:
         return (load_depth if depth else load_image)(self.scenes[scene].frames[frame], size)
 
+    def _readable(self, scene: int, frame: int, size: Size) -> bool:
+        """A broken image is counted once, as a reference. Its neighbours make do with their other sources."""
+        try:
+            self._view(scene, frame, size, False)
+        except UserError:
+            return False
+        return True
+
     def sample(self, index: int, rng: np.random.Generator | None) -> dict[str, Any]:
         s, reference = self.references[index]
         scene, cfg = self.scenes[s], self.cfg
@@ -114,7 +123,9 @@ class DepthSet:
             size = size if cfg.published and protocol.crop and min(np.subtract(size, crop)) >= 0 else crop
         gap = protocol.frame_gap if cfg.published else None
         count = cfg.eval_sources if rng is None else cfg.sources
-        numbers = [reference, *self.pickers[s].pick(reference, count, np.radians(cfg.angle), gap, rng)]
+        picked = self.pickers[s].pick(reference, count, np.radians(cfg.angle), gap, rng)
+        picked = [number for number in picked if self._readable(s, number, size)] or [reference]
+        numbers = [reference, *(picked * count)[:count]]
         left, top, right, bottom = box = self._box(size, crop, protocol, rng)
 
         images = [self._view(s, number, size, False) for number in numbers]
@@ -140,7 +151,7 @@ class DepthSet:
                 raise UserError(f"{frame.image} has no valid depth.")
             depth = depth[rows][:, columns]
             sample["depth"] = depth * ((depth >= self.span.near) & (depth <= self.span.far))
-            sample["true_poses"] = scene.moves and len(scene.frames) > 1
+            sample["true_poses"] = scene.moves and numbers[1] != reference
             augment(sample, self.cfg.augment, rng)
         else:
             if self.pose_noise != 0:

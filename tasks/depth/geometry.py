@@ -23,14 +23,14 @@ def project(
     depth: [B, D, h, w] or [B, D, 1, 1]. The grid [B, D, h, w, 2] is for `sample`, on a map of `size` that has a value
     at every `stride`-th pixel of the image that `intrinsics` describe.
     """
-    with torch.autocast(rays.device.type, enabled=False):
-        projection = intrinsics.float() @ source_from_reference[:, :3].float()
-        direction = torch.einsum("bij,bjhw->bihw", projection[..., :3], rays).contiguous()
-        x, y, z = (direction[:, i, None] * depth.float() + projection[:, i, 3, None, None, None] for i in range(3))
-        ahead = z > 1e-3 * depth
-        scale = 2 / torch.where(ahead, z * stride, 1.0)
-        grid_x, grid_y = (x * scale + 1) / size[1] - 1, (y * scale + 1) / size[0] - 1
-        return torch.stack([grid_x, grid_y], -1).clamp(-1, 1), ahead & (grid_x.abs() <= 1) & (grid_y.abs() <= 1)
+    # Written out, as autocast and TensorFloat-32 would both round a matrix product by a good part of a pixel.
+    projection = (intrinsics.float()[..., None] * source_from_reference[:, None, :3].float()).sum(2)[..., None, None]
+    direction = (projection[:, :, :3] * rays[:, None]).sum(2)
+    x, y, z = (direction[:, i, None] * depth.float() + projection[:, i, 3:] for i in range(3))
+    ahead = z > 1e-3 * depth
+    scale = 2 / torch.where(ahead, z * stride, 1.0)
+    grid_x, grid_y = (x * scale + 1) / size[1] - 1, (y * scale + 1) / size[0] - 1
+    return torch.stack([grid_x, grid_y], -1).clamp(-1, 1), ahead & (grid_x.abs() <= 1) & (grid_y.abs() <= 1)
 
 
 def sample(source: Tensor, grid: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 def conv_block(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     conv = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
-    return nn.Sequential(conv, nn.GroupNorm(max(1, outputs // 8), outputs), nn.ReLU(inplace=True))
+    return nn.Sequential(conv, nn.GroupNorm(1 if outputs % 8 else outputs // 8, outputs), nn.ReLU(inplace=True))
 
 
 def conv_stack(inputs: int, outputs: int, count: int, stride: int = 1) -> nn.Sequential:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from common.errors import UserError
-from tasks.depth.checks import estimate_depth, find_faults, mark_still_scenes, measure_range
+from common.errors import Skipped, UserError
+from common.loading import readable_samples
+from tasks.depth.checks import estimate_depth, find_faults, mark_still_scenes, measure_range, spread
 from tasks.depth.dataset import DepthRange, DepthSet, ViewConfig
 from tasks.depth.formats import read_scenes
 from tasks.depth.scene import ReadOptions, Scene
@@ -53,13 +54,15 @@ class SetMaker:
     fixed_range: tuple[float, float] | None = None
     score_range: tuple[float, float] | None = None
     refuse_faults: bool = True
+    thorough: bool = False  # check each scene on its own, not a sample of them all
 
     def __post_init__(self) -> None:
         self.faults: list[str] = []
 
     def scenes(self, path: Path) -> list[Scene]:
         scenes = read_scenes(path, self.read)
-        for fault in find_faults(scenes, path):
+        groups = [[scene] for scene in spread(scenes, 200)] if self.thorough else [scenes]
+        for fault in (f for group in groups for f in find_faults(group, group[0].name if groups[1:] else path)):
             if self.refuse_faults:
                 raise UserError(f"{fault} If the data is right as it is, add --trust_data.")
             log.warning(fault)
@@ -84,8 +87,8 @@ class SetMaker:
             span = self._measure(scenes, path)
             if span is None:
                 raise UserError(f"{path} has no depth labels to train on. Without labels, use --mode predict.")
-            self.ranges.append(span)
             train_sets.append(self._make(scenes, span, labelled=True))
+            self.ranges.append(train_sets[-1].span)
             if held:
                 val_sets["val" if len(paths) == 1 else f"val_{number}"] = self._make(held, span, labelled=True)
         if val_paths:
@@ -94,6 +97,10 @@ class SetMaker:
             for name, data in val_sets.items():
                 if shared := sum(data.frame(i).image in seen for i in range(len(data))):
                     log.warning(f"{shared} frames of the validation set {name} are trained on, so its scores flatter.")
+        for name, data in val_sets.items():  # better now than at the first evaluation
+            skipped = Skipped(f"validation set {name}")
+            if not any(readable_samples(data, spread(range(len(data)), 8), skipped)):
+                skipped.report(kept=0)
         return train_sets, val_sets
 
     def validation(self, paths: Mapping[str, Path]) -> dict[str, DepthSet]:
@@ -124,20 +131,18 @@ class SetMaker:
         """A set whose range comes from the training ranges and its own images and poses, never from its labels."""
         depth = estimate_depth(scenes)
         if not self.ranges:
-            depth = depth or 2.0
-            return self._make(scenes, DepthRange(depth / 5, depth, depth * 5), labelled)
-        if depth is None:  # all that is left to go by is whether this is a driving benchmark
-            driving = any(scene.protocol for scene in scenes)
-            return self._make(scenes, (max if driving else min)(self.ranges, key=lambda span: span.typical), labelled)
-        span = min(self.ranges, key=lambda span: abs(np.log(span.typical / depth)))
-        if not self.fixed_range and not min(1.5 * span.near, span.typical / 2.5) < depth < max(
-            span.far / 1.5, 2.5 * span.typical
-        ):
-            log.warning(
-                f"{scenes[0].name} is about {depth:.3g} deep by its poses; the training data was {span.typical:.3g}. "
-                "The depth range is scaled to match; --depth_range sets it by hand."
-            )
-            span = DepthRange(*(value * depth / span.typical for value in astuple(span)))
+            span = DepthRange(*((depth or 2.0) * factor for factor in (0.2, 1, 5)))
+        elif depth is None:  # all that is left to go by is whether this is a driving benchmark
+            span = (max if any(scene.protocol for scene in scenes) else min)(self.ranges, key=lambda r: r.typical)
+        else:
+            span = min(self.ranges, key=lambda known: abs(np.log(known.typical / depth)))
+            fits = min(1.5 * span.near, span.typical / 2.5) < depth < max(span.far / 1.5, 2.5 * span.typical)
+            if not self.fixed_range and not (fits and all(scene.metric for scene in scenes)):
+                log.warning(
+                    f"{scenes[0].name} is about {depth:.3g} deep by its poses, the training data {span.typical:.3g}. "
+                    "The depth range is scaled to match; --depth_range sets it by hand."
+                )
+                span = DepthRange(*(value * depth / span.typical for value in astuple(span)))
         return self._make(scenes, span, labelled)
 
     def _make(self, scenes: list[Scene], span: DepthRange, labelled: bool) -> DepthSet:
@@ -151,4 +156,6 @@ class SetMaker:
         mark_still_scenes(scenes, span.typical)
         data = DepthSet(scenes, self.views, span, labelled)
         data.score_range = self.score_range
+        if labelled and (labels := measure_range(scenes)):
+            data.label_median = labels.typical
         return data

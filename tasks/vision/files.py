@@ -17,7 +17,7 @@ def natural_key(name: object) -> list[str | int]:
 
 
 def _visible(folder: Path) -> list[os.DirEntry[str]]:
-    if not folder.is_dir():
+    if not os.access(folder, os.R_OK | os.X_OK) or not folder.is_dir():
         return []
     with os.scandir(folder) as entries:
         kept = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]

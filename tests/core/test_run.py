@@ -13,9 +13,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from common.checkpoints import list_checkpoints, step_of
 from common.weights import read_header
+from tasks.depth.demo import write_scene
 from tests import faults
 from tests.cli import ROOT, metric_rows, results, run
-from tests.depth.tiny import write_data
+from tests.depth.tiny import TINY_MODEL, write_data
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +89,7 @@ def test_best_weights_follow_each_metric_and_direction(finished):
         path = finished / "best" / "val" / f"{file}.safetensors"
         assert read_header(path, "depth")["best"] == {
             "metric": metric,
+            "direction": choose.__name__,
             "score": row[f"val/{metric}"],
             "step": row["step"],
         }
@@ -236,3 +238,18 @@ def test_wandb_keeps_its_run_id_and_is_missed_clearly(train, tmp_path):
     records = list(tmp_path.glob("run/wandb/offline-run-*/*.wandb"))
     assert {record.name for record in records} == {f"run-{run_id}.wandb"}
     assert any(b"loss/total" in record.read_bytes() for record in records)
+
+
+def test_the_training_command_in_eval_mode_scores_the_held_out_part(tmp_path):
+    write_scene(tmp_path / "scene", seed=0, frames=12, size=(24, 32))
+    run("train_depth.py", "--data", tmp_path / "scene", *TINY_MODEL, "--max_steps", 1, "--output_dir", tmp_path / "run")
+    config = ("--config", tmp_path / "run" / "config.yaml")
+    run(
+        "train_depth.py", *config, "--mode", "eval", "--checkpoint", tmp_path / "run", "--output_dir", tmp_path / "eval"
+    )
+    assert results(tmp_path / "eval") == results(tmp_path / "run")
+    output = run(
+        "train_depth.py", *config, "--max_steps", 2, "--stop_after", 1, "--overwrite", "--output_dir", tmp_path / "run"
+    ).output
+    assert "without --overwrite" in output
+    assert (tmp_path / "run" / "config.yaml").exists()

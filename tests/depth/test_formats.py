@@ -10,11 +10,13 @@ from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from common.errors import UserError
+from common.loading import readable_samples
 from tasks.depth.checks import find_faults, mark_still_scenes, measure_range, warp_errors
+from tasks.depth.dataset import DepthRange, ViewConfig
 from tasks.depth.demo import write_scene
 from tasks.depth.formats import read_scenes
 from tasks.depth.scene import ReadOptions, invert, pinhole, resize_intrinsics
-from tasks.depth.splits import hold_out
+from tasks.depth.splits import SetMaker, hold_out
 from tasks.depth.views import load_depth, load_image, to_input_grid
 from tasks.vision.images import read_values, write_image
 
@@ -295,3 +297,32 @@ def test_real_poses_beat_the_identity(samples, name, options, moves):
 )
 def test_real_poses_spoiled(samples, options, message):
     assert message in find_faults(read(samples / "depth" / "hololens" / "val", **options), "val")[0]
+
+
+def test_inverted_poses_are_noticed_without_labels(samples, tmp_path):
+    scene = shutil.copytree(
+        samples / "depth" / "hololens" / "val", tmp_path / "val", ignore=shutil.ignore_patterns("depth")
+    )
+    assert find_faults(read(scene), "val") == []
+    assert "inverted" in find_faults(read(scene, invert_poses=True), "val")[0]
+
+
+def test_a_turning_camera_keeps_the_training_range_and_gets_single_view_depth(samples):
+    trained_on = DepthRange(0.5, 2.0, 9.0)
+    maker = SetMaker(ReadOptions(), ViewConfig(), [trained_on])
+    sets = maker.validation({name: samples / "depth" / name for name in ("tum", "hololens/val")})
+    assert [(data.span, data.scenes[0].moves) for data in sets.values()] == [(trained_on, False), (trained_on, True)]
+
+
+def test_a_range_given_by_hand_is_the_one_that_is_stored(original):
+    maker = SetMaker(ReadOptions(), ViewConfig(), [], fixed_range=(0.1, 20.0))
+    maker.training([original], {})
+    assert (maker.ranges[0].near, maker.ranges[0].far) == (0.1, 20.0)
+
+
+def test_a_broken_image_costs_only_its_own_frame(plain):
+    (plain / "scene_info.json").write_text("{}")
+    path = plain / "images" / "00005.png"
+    path.write_bytes(path.read_bytes()[:200])
+    data = SetMaker(ReadOptions(), ViewConfig(), []).as_found(plain)
+    assert [sample["index"] for sample in readable_samples(data, range(12))] == [*range(5), *range(6, 12)]

@@ -1,5 +1,6 @@
 """DDAD and other DGP data sets: a scene per camera, labelled by lidar that is projected when it is read."""
 
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from common.errors import Skipped, UserError
 from tasks.depth.scene import DepthPoints, Frame, Protocol, ReadOptions, Scene, from_quaternion, invert, pinhole, rigid
 from tasks.vision.files import list_files
-from tasks.vision.text import read_json
+from tasks.vision.text import read_json, read_text
 
 PROTOCOL = Protocol(1.0, 80.0, crop=(448, 768), frame_gap=1)
 SPLITS = {"0": "train", "1": "val", "2": "test"}
@@ -19,7 +20,8 @@ def _index(path: Path) -> Path | None:
     """The data set's root file, or a lone scene's file."""
     files = [path] if path.suffix.lower() == ".json" else list_files(path, (".json",))
     named = [file for file in files if file.name.lower().startswith(("ddad", "scene_"))]
-    return min(named, key=lambda file: (len(file.name), file.name), default=None)
+    named.sort(key=lambda file: (len(file.name), file.name))
+    return next((file for file in named if re.search('"(scene_splits|datum_keys)"', read_text(file))), None)
 
 
 def detect(path: Path) -> bool:

@@ -23,6 +23,9 @@ def detect(path: Path) -> bool:
 
 
 def read(path: Path, options: ReadOptions, skipped: Skipped) -> list[Scene]:
+    if not (path / "groundtruth.txt").exists():
+        skipped.add(path, "sequence has no groundtruth.txt")
+        return []
     rows = sorted(read_rows(path / "groundtruth.txt"))
     if not rows or any(len(row) != 8 for row in rows):
         raise UserError(f"Each line of {path / 'groundtruth.txt'} must be: time tx ty tz qx qy qz qw.")
@@ -41,14 +44,18 @@ def read(path: Path, options: ReadOptions, skipped: Skipped) -> list[Scene]:
     elif sensor != "freiburg3":
         scene.notes.append(f"the {sensor} camera's slight lens distortion is not corrected.")
 
-    for time, image in _stamped(path / "rgb.txt"):
+    images = _stamped(path / "rgb.txt")
+    for time, image in images:
         pose, depth = _nearest(pose_times, time), _nearest(depth_times, time)
         if pose is None:
-            skipped.add(image, f"no pose within {MAX_TIME_GAP} s")
             continue
         _, tx, ty, tz, qx, qy, qz, qw = rows[pose]
         label = None if depth is None else DepthMap(depths[depth][1], options.depth_scale or 5000)
         scene.frames.append(Frame(image, intrinsics, rigid(from_quaternion(qw, qx, qy, qz), [tx, ty, tz]), label, size))
+    if not scene.frames:
+        raise UserError(f"No frame of {path / 'rgb.txt'} has a pose within {MAX_TIME_GAP} s in groundtruth.txt.")
+    if unposed := len(images) - len(scene.frames):  # no fault: motion capture covers only a part of some sequences
+        scene.notes.append(f"{unposed} of the {len(images)} frames of {path.name} have no pose and are left out.")
     return [scene]
 
 
