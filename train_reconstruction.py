@@ -44,7 +44,7 @@ from tasks.reconstruction.data import ClipConfig, Windows, all_frames, by_specie
 from tasks.reconstruction.demo import demo_data
 from tasks.reconstruction.discriminator import MaskDiscriminator
 from tasks.reconstruction.evaluation import ClipSet, Refiner, mask_scores, score_clip
-from tasks.reconstruction.features import Extractor, FeatureSpace, choose_kind, evenly
+from tasks.reconstruction.features import Extractor, FeatureSpace, choose_kind
 from tasks.reconstruction.inference import Reconstructor
 from tasks.reconstruction.layouts import Clip, find_clips, with_masks
 from tasks.reconstruction.model import AnimalModel, Batch, ModelConfig, Stage
@@ -325,8 +325,8 @@ def draw(model: AnimalModel, sets: dict[str, ClipSet], accelerator: Accelerator)
     sheets = {}
     for name, data in sets.items() if accelerator.is_main_process else ():
         clips = [group[0] for group in by_species(data.clips).values()][:8]
-        reconstruct = Reconstructor(model, data.store)
-        sheets[name] = pictures.sheet(model, [reconstruct(evenly(c.frames, max(1, 4 // len(clips)))) for c in clips])
+        shown = [clip.frames[:: math.ceil(len(clip.frames) / max(1, 4 // len(clips)))] for clip in clips]
+        sheets[name] = pictures.sheet(model, list(map(Reconstructor(model, data.store), shown)))
     return sheets
 
 

@@ -83,21 +83,20 @@ def _guess_mask(frame: Frame, space: FeatureSpace) -> np.ndarray:
 @torch.no_grad()
 def write_clip(model: AnimalModel, result: Reconstruction, stems: dict[Path, Path], name: Path, fps: float) -> None:
     """A mask and a picture for each frame; `name`.glb and the turntable for the clip."""
-    colors = pictures.vertex_colors(model, result)
+    shape, pose, colors = result.shape, result.pose, pictures.vertex_colors(model, result)
     for i, frame in enumerate(result.frames):
         screen = result.screen([i], frame.box.side)
         screen += screen.new_tensor([frame.box.left, frame.box.top, 0])
-        mask = rasterize(screen, result.shape.faces, image_size(frame.image)).mask[0]
+        mask = rasterize(screen, shape.faces, image_size(frame.image)).mask[0]
         write_image(Path(f"{stems[frame.image]}_mask.png"), to_rgb(mask.cpu().numpy())[..., 0])
         row = pictures.frame_row(result, i, colors)
         write_image(Path(f"{stems[frame.image]}.png"), picture_grid([row], pictures.TITLES[: len(row)]))
 
     name.parent.mkdir(parents=True, exist_ok=True)
     numbers = torch.tensor([frame.number for frame in result.frames])
-    write_glb(Path(f"{name}.glb"), result.shape, result.pose, colors, (numbers - numbers[0]) / fps)
-    coloured, plain = (
-        pictures.turntable(result, c, TURNTABLE_VIEWS) for c in (colors, pictures.limb_colors(result.shape))
-    )
+    write_glb(Path(f"{name}.glb"), shape, pose, colors, (numbers - numbers[0]) / fps)
+    coloured = pictures.turntable(shape, pose, colors, TURNTABLE_VIEWS)
+    plain = pictures.turntable(shape, pictures.at_rest(pose), pictures.limb_colors(shape), TURNTABLE_VIEWS)
     write_image(Path(f"{name}_turntable.png"), picture_grid([coloured[::3], plain[::3]]))
     first, *others = (Image.fromarray(np.hstack(pair)) for pair in zip(coloured, plain, strict=True))
     first.save(f"{name}_turntable.gif", save_all=True, append_images=others, duration=120, loop=0)

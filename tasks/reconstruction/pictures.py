@@ -53,10 +53,13 @@ def seen_from(pose: Pose, degrees: Sequence[tuple[float, float]]) -> Pose:
     return replace(pose, view=view, position=pose.position.new_tensor([0, 0, -1]).expand_as(pose.position))
 
 
-def turntable(result: Reconstruction, colors: Tensor, views: int, size: int = SIZE) -> list[np.ndarray]:
+def at_rest(pose: Pose) -> Pose:
+    return replace(pose, joints=0 * pose.joints, deformation=0 * pose.deformation)
+
+
+def turntable(shape: RestShape, pose: Pose, colors: Tensor, views: int, size: int = SIZE) -> list[np.ndarray]:
     """The first frame's pose from all round."""
-    poses = (seen_from(result.pose, [(10, 90 + 360 * i / views)]) for i in range(views))
-    return [shaded(result.shape, pose, colors, size)[0] for pose in poses]
+    return [shaded(shape, seen_from(pose, [(10, 90 + 360 * i / views)]), colors, size)[0] for i in range(views)]
 
 
 def frame_row(result: Reconstruction, index: int, colors: Tensor) -> list[np.ndarray]:
@@ -74,8 +77,7 @@ def sheet(model: AnimalModel, results: Sequence[Reconstruction]) -> np.ndarray:
     """A row for each frame, which ends with the species' base shape."""
     rows = []
     for result in results:
-        rest = seen_from(result.pose, [(0, 90), (0, 0), (89, 90)])
-        rest = replace(rest, joints=0 * rest.joints, deformation=0 * rest.deformation)
+        rest = at_rest(seen_from(result.pose, [(0, 90), (0, 0), (89, 90)]))
         base, colors = shaded(result.shape, rest, rest.view.new_tensor(0.85)), vertex_colors(model, result)
         rows += [frame_row(result, index, colors) + base for index in range(len(result.frames))]
     return picture_grid(rows, TITLES)
