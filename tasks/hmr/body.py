@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.errors import UserError
-from tasks.hmr.joints import H36M, LANDMARKS, PARENTS, SKELETON, rearrange
+from tasks.hmr.joints import H36M, LANDMARKS, PARENTS, SKELETON, indices, rearrange
 from tasks.vision.files import list_files, require_path
 from tasks.vision.pickles import read_npz, read_pickle, to_array
 
@@ -134,7 +134,7 @@ class Bodies(nn.ModuleDict):
         super().__init__({gender: Body(file) for gender, file in by_gender.items()})
         if len({self.of(gender).vertex_count for gender in self}) > 1:
             raise UserError("The --body files differ in their number of vertices. Give files of one model.")
-        regressor = _read_regressor(joint_regressor, self.of().vertex_count) if joint_regressor else None
+        regressor = _read_regressor(joint_regressor, self.of()) if joint_regressor else None
         self.register_buffer("regressor", regressor, persistent=False)
 
     def of(self, gender: str = "neutral") -> Body:
@@ -178,13 +178,19 @@ class Bodies(nn.ModuleDict):
         return joints - joints[:, :1]
 
 
-def _read_regressor(path: Path, vertex_count: int) -> Tensor:
+def _read_regressor(path: Path, body: Body) -> Tensor:
+    vertex_count = body.vertex_count
     try:
         matrix = np.load(path, allow_pickle=False)
     except (OSError, ValueError, EOFError) as error:
         raise UserError(f"Cannot read --joint_regressor {path} as a plain .npy array: {error}") from None
     if getattr(matrix, "shape", None) != (len(H36M), vertex_count):
         raise UserError(f"--joint_regressor {path} must be a 17 x {vertex_count} array, to suit the --body in use.")
+    # Copies of this file differ in which leg comes first, so the sides are told by where they lie on the body.
+    across = matrix @ body.template[:vertex_count, 0].numpy()
+    right, left = (indices([f"{side}_{part}" for part in ("hip", "knee", "ankle")], H36M) for side in ("right", "left"))
+    if across[left].sum() < across[right].sum():
+        matrix[left + right] = matrix[right + left]
     return torch.from_numpy(rearrange(matrix, H36M))
 
 

@@ -136,8 +136,8 @@ def read_coco(path: Path, content: Any, find: ImageFinder, skipped: Skipped, cro
 
 def find_fits(path: Path) -> Path | None:
     """The fits beside an annotation file: <its name>_fits.json, or NeuralAnnot's file for the same split."""
-    split = re.search("train|val|test", path.stem.lower())
-    pattern = rf"{re.escape(path.stem)}_fits" + (rf"|.*{split[0]}.*_smpl_neuralannot" if split else "")
+    split = re.search("(?<![a-z])(train|val|test)", path.stem.lower())  # not the "test" in 3DPW_latest_train
+    pattern = rf"{re.escape(path.stem)}_fits" + (rf"|.*(?<![a-z]){split[0]}.*_smpl_neuralannot" if split else "")
     return next((file for file in list_files(path.parent, (".json",)) if re.fullmatch(pattern, file.stem, re.I)), None)
 
 

@@ -57,7 +57,8 @@ def people_to_predict(inputs: Sequence[Path], reader: Reader, renders: Path) -> 
 
 def _box_files(folder: Path) -> list[Path]:
     """A folder's .txt files, unless they are the notes of a data set that has other labels."""
-    return [] if _has_labels(folder) else list_files(folder, (".txt",))
+    files = [] if _has_labels(folder) else list_files(folder, (".txt",))
+    return [file for file in files if file.name != "classes.txt"]  # YOLO's list of class names
 
 
 def _has_labels(folder: Path) -> bool:
@@ -103,9 +104,11 @@ class _DetectorFiles:
         if not isinstance(entries, list):
             return None
         people, unsure = [], 0
+        # Where a detector counts its classes from 0, class 1 is the bicycle.
+        from_zero = any(isinstance(entry, dict) and entry.get("category_id") in (0, "0") for entry in entries)
         for number, entry in enumerate(entries):
             with skip_if_malformed(self.skipped, f"{file.name} entry {number}"):
-                if float(entry.get("category_id", 1)) not in (0, 1):
+                if "category_id" in entry and float(entry["category_id"]) != (0 if from_zero else 1):
                     continue
                 if float(entry.get("score", 1)) < self.min_score:
                     unsure += 1
@@ -127,8 +130,17 @@ class _DetectorFiles:
         if key not in self.by_name and file.parent not in self.searched:
             self.searched.add(file.parent)
             nearby = [photo for folder in ImageFinder(file, self.folders).folders for photo in list_files(folder)]
-            self.by_name = _index(nearby) | self.by_name
-        return self.by_name.get(key, file.parent / str(name))
+            self.by_name = {stem: found[:1] for stem, found in _index(nearby).items()} | self.by_name
+        wanted = file.parent / str(name).replace("\\", "/")
+        namesakes = self.by_name.get(key, [wanted])
+        if len(namesakes) == 1:
+            return namesakes[0]
+        # Frames of several videos share their names: the folders on the way to the entry tell them apart.
+        shared = [len(set(photo.absolute().parts) & set(wanted.absolute().parts)) for photo in namesakes]
+        best = [photo for photo, count in zip(namesakes, shared, strict=True) if count == max(shared)]
+        if len(best) > 1:
+            raise UserError(f"{file}: {name} could be {best[0]} or {best[1]}. Predict one folder of photos at a time.")
+        return best[0]
 
     @staticmethod
     def _size(photo: Path) -> tuple[int, int]:
@@ -144,8 +156,11 @@ def _key(path: Path) -> str:
     return str(int(stem)) if stem.isdecimal() else stem
 
 
-def _index(photos: Sequence[Path]) -> dict[str, Path]:
-    return {_key(photo): photo for photo in reversed(photos)}
+def _index(photos: Sequence[Path]) -> dict[str, list[Path]]:
+    index: dict[str, list[Path]] = {}
+    for photo in photos:
+        index.setdefault(_key(photo), []).append(photo)
+    return index
 
 
 def _boxes(file: Path, size: tuple[int, int]) -> Iterator[dict[str, Any]]:

@@ -26,7 +26,7 @@ DataSet = Mocap | Photos
 SUBSETS = ("train", "val", "test", "crowd", "occluded")
 H36M_SUBJECTS = {"train": (1, 5, 6, 7, 8), "val": (9, 11), "test": (9, 11)}
 HELD_OUT = 0.1
-NOT_ANNOTATIONS = r"_fits$|neuralannot|hhrnet|^instances_|^captions_|_det_|results?$"
+NOT_ANNOTATIONS = r"_fits$|neuralannot|smplify|hhrnet|^(instances|captions|stuff|panoptic|image_info)_|_det_|results?$"
 
 
 def split_subset(path: Path) -> tuple[Path, str]:
@@ -88,8 +88,13 @@ class Reader:
         files = label_files(path, subset)
         if not files or (path.is_file() and subset in H36M_SUBJECTS):
             raise UserError(f"{path} has no {subset} split. Leave out :{subset}, or name the files themselves.")
+        kind = "Human3.6M" if coco.h36m_subject(files[0]) else files[0].suffix.lower()
+        if subset == "crowd" and kind in (".bvh", ".npz", "Human3.6M"):
+            raise UserError(f"{source}: only 3DPW's JSON and sequence files have a :crowd part.")
+        if fits and fits.name != "none" and kind != ".json":
+            raise UserError(f"--fits only adds to COCO-style JSON, not to {kind} files. Give `none` for {source}.")
         data: DataSet
-        if files[0].suffix.lower() == ".bvh":
+        if kind == ".bvh":
             data = Mocap(read_clips(files, self.bodies.of(), source), self.crop_size, subset == "occluded")
         elif subset == "occluded":
             raise UserError(f"{source}: only BVH clips can be rendered :occluded. For 3DPW give 3DPW_oc.json.")
@@ -123,7 +128,9 @@ class Reader:
             people = coco.read_coco(file, content, find, skipped, crowd)
             if crowd:
                 coco.attach_crowd_detections(people, file)
-            if (fits := fits or coco.find_fits(file)) and fits.name != "none":
+            if not fits and not any(person.pose_is_truth for person in people):  # a stray fit must not replace truth
+                fits = coco.find_fits(file)
+            if fits and fits.name != "none":
                 coco.attach_fits(people, fits, self.options.max_fit_error)
             return people
         except coco.MALFORMED as error:

@@ -135,3 +135,26 @@ def test_stems_never_clash_and_inputs_are_never_written_to(reader, tmp_path):
     with pytest.raises(UserError, match="among the inputs"):
         predict(photos[:1], reader, photos[0].parent)
     assert photos[0].read_bytes() == before
+
+
+def test_photos_of_one_name_get_their_own_detections(reader, tmp_path):
+    photos = [write_photo(tmp_path / "in" / video / "1.jpg") for video in "xy"]
+    for video in "xy":
+        write_json(tmp_path / "openpose" / video / "1_keypoints.json", {"people": [{"pose_keypoints_2d": OPENPOSE}]})
+    results = write_json(tmp_path / "a.json", [{"file_name": f"{video}/1.jpg", "bbox": BOX} for video in "xy"])
+    for labels in (results, tmp_path / "openpose"):
+        assert [person.image for person in people_to_predict([tmp_path / "in", labels], reader).people] == photos
+    with pytest.raises(UserError, match="could be"):
+        people_to_predict([tmp_path / "in", write_json(results, [{"image_id": 1, "bbox": BOX}])], reader)
+
+
+def test_bicycles_are_not_people_where_classes_count_from_zero(photos, reader):
+    boxes = [{"image_id": 7, "bbox": BOX, "category_id": kind} for kind in (1, 0)]
+    assert [person.id for person in people_to_predict([write_json(photos / "a.json", boxes)], reader).people] == [1]
+
+
+def test_a_yolo_folder_may_list_its_classes(photos, reader, tmp_path):
+    (labels := tmp_path / "labels").mkdir()
+    (labels / "classes.txt").write_text("person\n")
+    (labels / "7.txt").write_text("0 0.75 0.5 0.25 0.75\n")
+    assert len(people_to_predict([photos, labels], reader)) == 1

@@ -253,3 +253,35 @@ def test_real_format_samples(samples, reader, messages):
     assert reader.read(folder / "crowdpose/test_crowdpose.json").people[0].keypoints[JOINTS.index("head_top"), 2]
     assert reader.read(folder / "3dpw/sample_3dpw_train.npz").people[0].gender == "female"
     assert "runs past the photo" in messages.text
+
+
+def test_either_leg_may_come_first_in_the_regressor(smpl_arrays, smpl_folder, tmp_path):
+    matrix = pick(np.pad(smpl_arrays["J_regressor"], ((0, 6), (0, 0))), layouts.H36M)
+    for order in (range(17), [0, 4, 5, 6, 1, 2, 3, *range(7, 17)]):
+        np.save(tmp_path / "h36m.npy", matrix[list(order)])
+        regressor = Bodies([smpl_folder], tmp_path / "h36m.npy").regressor
+        np.testing.assert_allclose(regressor, layouts.rearrange(matrix, layouts.H36M))
+
+
+def test_stray_fits_are_not_attached(reader, tmp_path):
+    content, fits = coco_content(tmp_path, 2), {"100": {"smpl_param": {"pose": 0 * POSE, "shape": BETAS}}}
+    write_json(tmp_path / "a_test_SMPL_NeuralAnnot.json", fits)
+    assert not reader.read(write_json(tmp_path / "a_latest_train.json", content)).has_fits
+    for entry in content["annotations"]:
+        entry |= {"keypoints": None, "smpl_param": {"pose": POSE, "shape": BETAS}}
+    np.testing.assert_allclose(reader.read(write_json(tmp_path / "a_test.json", content)).people[0].pose, POSE)
+
+
+def test_other_files_of_a_coco_folder_are_passed_over(reader, tmp_path):
+    write_json(tmp_path / "annotations/person_keypoints_train2017.json", coco_content(tmp_path / "train2017", 2))
+    for name in ("coco_smplifyx_train", "stuff_train2017", "panoptic_train2017", "image_info_test2017"):
+        write_json(tmp_path / f"annotations/{name}.json", {})
+    assert len(reader.read(tmp_path)) == 2
+
+
+def test_options_that_a_format_lacks_are_refused(reader, tmp_path):
+    np.savez(tmp_path / "a.npz", imgname=["a.jpg"])
+    with pytest.raises(UserError, match="have a :crowd part"):
+        reader.read(tmp_path / "a.npz:crowd")
+    with pytest.raises(UserError, match="--fits only adds"):
+        reader.read(tmp_path / "a.npz", tmp_path / "fits.json")
