@@ -286,6 +286,8 @@ def evaluate_checkpoint(cfg: Config, accelerator: Accelerator) -> None:
 
 @torch.no_grad()
 def predict(cfg: Config, accelerator: Accelerator) -> None:
+    if (cfg.folder / "people.json").resolve() in [path.resolve() for path in cfg.data]:
+        raise UserError(f"The input {cfg.folder / 'people.json'} would be replaced. Choose another --output_dir.")
     model, bodies, _ = load_model(cfg, accelerator)
     data = people_to_predict(cfg.data or [demo_data() / "val"], reader(cfg), cfg.folder / "rendered")
     records: dict[int, export.Record] = {}

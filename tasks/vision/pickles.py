@@ -1,5 +1,6 @@
 """Pickles and .npz archives of plain data, read without running any code that they name."""
 
+import math
 import pickle
 import zipfile
 import zlib
@@ -35,12 +36,32 @@ class _Csr(Inert):
     pass
 
 
-def _scalar(dtype: np.dtype, data: bytes | str) -> Any:
-    return np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, dtype)[0]
+class _Kind:
+    """Stands in for a dtype. numpy trusts a saved dtype's flags, by which raw bytes could pass for object pointers."""
+
+    def __init__(self, code: str, *_: object) -> None:
+        self.dtype = np.dtype(code)
+        if self.dtype.kind not in "biufcSUO":
+            raise pickle.UnpicklingError(f"it holds an array of {self.dtype}, not of numbers, text or plain objects")
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
 
 
-def _from_buffer(data: bytes, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
-    return np.frombuffer(data, dtype).reshape(shape, order=order).copy()
+class _Array(np.ndarray):
+    def __setstate__(self, state: Any) -> None:
+        shape, kind, is_fortran, data = state[-4:]
+        if not isinstance(kind, _Kind) or (kind.dtype.hasobject and len(data) != math.prod(shape)):
+            raise pickle.UnpicklingError("an array's contents do not suit its shape and type")
+        super().__setstate__((1, shape, kind.dtype, is_fortran, data))
+
+
+def _scalar(kind: _Kind, data: bytes | str) -> Any:
+    return np.frombuffer(data.encode("latin1") if isinstance(data, str) else data, kind.dtype)[0]
+
+
+def _from_buffer(data: bytes, kind: _Kind, shape: tuple[int, ...], order: Any) -> np.ndarray:
+    return np.frombuffer(data, kind.dtype).reshape(shape, order=order).copy()
 
 
 def _new_inert(kind: type, *_: object) -> Inert:
@@ -52,8 +73,8 @@ def _new_inert(kind: type, *_: object) -> Inert:
 # numpy.ndarray and object are only ever named as arguments, so they need not be callable.
 _ALLOWED: dict[str, Any] = {
     "numpy.ndarray": None,
-    "numpy.dtype": np.dtype,
-    "numpy.core.multiarray._reconstruct": lambda *_: np.empty(0),
+    "numpy.dtype": _Kind,
+    "numpy.core.multiarray._reconstruct": lambda *_: _Array(0),
     "numpy.core.multiarray.scalar": _scalar,
     "numpy.core.numeric._frombuffer": _from_buffer,
     "builtins.object": None,

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 import trimesh
 from PIL import Image
 
+import train_hmr
 from common.errors import UserError
 from tasks.hmr import detections, export
 from tasks.hmr.joints import COCO, GUIDE, OPENPOSE_25
@@ -158,3 +160,9 @@ def test_a_yolo_folder_may_list_its_classes(photos, reader, tmp_path):
     (labels / "classes.txt").write_text("person\n")
     (labels / "7.txt").write_text("0 0.75 0.5 0.25 0.75\n")
     assert len(people_to_predict([photos, labels], reader)) == 1
+
+
+def test_an_input_called_people_json_is_not_replaced(photos, tmp_path):
+    path = write_json(tmp_path / "people.json", [{"image_id": 7, "bbox": BOX}])
+    with pytest.raises(UserError, match="would be replaced"):
+        train_hmr.predict(SimpleNamespace(folder=tmp_path, data=(photos, path)), None)
