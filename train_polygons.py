@@ -38,7 +38,7 @@ from common.sampling import Sampler
 from common.weights import Weights
 from tasks.polygons.data import CropConfig, Crops, Tiles
 from tasks.polygons.demo import demo_folder
-from tasks.polygons.export import coco_results, image_ids, write_geojson, write_json
+from tasks.polygons.export import coco_results, image_ids, refuse_to_replace_labels, write_geojson, write_json
 from tasks.polygons.imagery import Imagery, View, typical_pixel_size, warn_once
 from tasks.polygons.inference import TileConfig, polygonize_strips, predict_maps, predict_strips
 from tasks.polygons.losses import COUPLING_TERMS, TERMS, coupling_losses, field_losses, mask_loss
@@ -180,7 +180,8 @@ def load_data(cfg: Config) -> tuple[list[Scene], dict[str, list[Scene]]]:
         return without(scenes, [scene for part in val_scenes.values() for scene in part]), val_scenes
     if val_parts := [val_part for _, val_part in splits if val_part]:
         log.info(f"Validating on the data's own split: {', '.join(map(str, val_parts))}")
-        return scenes, {"val": read_scenes(val_parts, cfg)}
+        labels = [path for path in cfg.data if path.suffix.lower() == ".geojson"]
+        return scenes, {"val": read_scenes([*val_parts, *labels], cfg)}
     scenes, held_out, choice = hold_out(scenes)
     log.info(f"Holding out {choice} for validation. --val_data names another set.")
     return scenes, {"val": held_out}
@@ -317,6 +318,8 @@ def predict(cfg: Config, accelerator: Accelerator) -> None:
     model, imagery, _ = load_model(cfg, accelerator)
     scenes = read_scenes(cfg.data or [demo_folder() / "val"], cfg, need_labels=False)
     stems = output_stems([scene.raster.path for scene in scenes], cfg.folder)
+    for stem in stems:
+        refuse_to_replace_labels(cfg.folder / f"{stem}.geojson")
     results, skipped = [], Skipped("input")
     for scene, image_id, stem in zip(scenes, image_ids(scenes), stems, strict=True):
         try:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import shapely
 
+from common.errors import UserError
 from tasks.polygons.polygonize import Buildings
 from tasks.polygons.rasters import Raster, Shape
 from tasks.polygons.scenes import Scene
@@ -33,7 +34,15 @@ def write_geojson(path: Path, buildings: Buildings, raster: Raster) -> None:
         }
         for number, (geometry, score, area) in enumerate(zip(geometries, buildings.scores, areas, strict=True), start=1)
     ]
-    write_json(path, {"type": "FeatureCollection", "features": features})
+    write_json(path, {"type": "FeatureCollection", "generator": "quartet", "features": features})
+
+
+def refuse_to_replace_labels(path: Path) -> None:
+    """Labels are often named after their image, just as predictions are."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if b'"quartet"' not in file.read(100):
+                raise UserError(f"{path} is no earlier prediction, and would be replaced. Choose another --output_dir.")
 
 
 def image_ids(scenes: Sequence[Scene]) -> list[int | str]:

@@ -96,6 +96,7 @@ def coco_polygons(annotation: dict, notes: Notes) -> list[shapely.Polygon]:
         if isinstance(segmentation, dict):
             return list(trace_mask(_decode_rle(segmentation)))
         parts = segmentation if isinstance(segmentation[0], list) else [segmentation]
+        parts = [part for part in parts if np.size(part) >= 6]  # traced masks leave specks of one or two points
         first, *others = (shapely.Polygon(_ring(np.array(part, float).reshape(-1, 2))) for part in parts)
     except (ValueError, TypeError, KeyError):
         notes["malformed outlines skipped"] += 1
@@ -157,6 +158,10 @@ def _trace_file(mask: Raster, left: int, top: int, right: int, bottom: int) -> n
     else:
         with open_dataset(mask.path) as dataset:
             values = dataset.read(mask.colour_bands, window=((top, bottom), (left, right))).max(axis=0)
+            if dataset.nodata is not None and dataset.nodata != 0:
+                unset = values == dataset.nodata
+                if dataset.nodata != 255 or (values[~unset] > 0).any():  # a 0/255 mask may carry a stray tag
+                    values = np.where(unset, 0, values)
             is_lossy |= dataset.profile.get("compress") == "jpeg"
     return shapely.transform(trace_mask(values > (127 if is_lossy else 0)), lambda xy: np.add(xy, (left, top)))
 

@@ -54,6 +54,12 @@ def find_scenes(paths: Sequence[Path], need_labels: bool = True, pixel_size: flo
         scenes = _read(", ".join(map(str, others)), _Files(images, labels=given), need_labels)
     else:
         scenes = [scene for path in others for scene in _read(path, _list(path), need_labels)]
+    first: dict[Path, Scene] = {}
+    for scene in scenes:
+        first.setdefault(scene.raster.path.resolve(), scene)
+    if len(first) < len(scenes):
+        log.warning(f"{len(scenes) - len(first)} images are listed more than once: each is used once.")
+    scenes = list(first.values())
     size = (pixel_size, pixel_size) if pixel_size else None
     return [replace(s, raster=replace(s.raster, pixel_size=s.raster.pixel_size or size)) for s in scenes]
 
@@ -99,6 +105,7 @@ def _read(source: object, files: _Files, need_labels: bool) -> list[Scene]:
     skipped, notes = Skipped(source), Notes()
     wanted = [path for path in files.labels if need_labels or path.suffix.lower() == ".json"]
     documents = {path: read_json(path) for path in wanted}
+    documents = {path: doc for path, doc in documents.items() if isinstance(doc, dict) and "stac_version" not in doc}
     cocos = {path: doc for path, doc in documents.items() if isinstance(doc, dict) and "images" in doc}
     geojsons = [
         GeoJson(path, doc, notes)
@@ -161,7 +168,10 @@ def _coco_scenes(
     for record, image_id, name in records:
         found = by_name[name.name.lower()]
         if len(found) > 1:  # the same name in several folders: go by the folders that the record names
-            found = [image for image in found if image.match(str(name)) and image.is_relative_to(path.parent)]
+            found = [image for image in found if image.match(str(name))]
+            found = [image for image in found if image.is_relative_to(path.parent)] or found
+        if len(found) > 1:  # annotations/instances_val2017.json goes with val2017/
+            found = [image for image in found if path.stem.endswith(image.parent.name)]
         if len(found) != 1:
             skipped.add(name, "image not found, or found twice")
             continue
@@ -194,6 +204,9 @@ def _geojson_scenes(geojsons: list[GeoJson], rasters: list[Raster], skipped: Ski
     own = _pair_by_name([raster.path for raster in rasters], [geojson.path for geojson in geojsons])
     one_each = 2 * len(set(own.values())) > min(len(rasters), len(geojsons)) and len(set(own.values())) == len(own)
     one_each = one_each and (len(own) > 1 or rasters[0].transform is None)
+    if not one_each and len(geojsons) > 1:
+        names = ", ".join(f"{geojson.path.name} ({len(geojson.polygons)})" for geojson in geojsons[:5])
+        log.warning(f"Polygons of {len(geojsons)} files count as buildings: {names}. --data can name just one.")
     scenes = []
     for raster in rasters:
         if one_each and raster.path not in own:

@@ -32,16 +32,18 @@ def hold_out(scenes: list[Scene]) -> tuple[list[Scene], list[Scene], str]:
     if all(towns) and 0 < sum(usual) < len(scenes):
         train, val = ([s for s, is_val in zip(scenes, usual, strict=True) if is_val == side] for side in (False, True))
         return train, val, "tiles 1 to 5 of each town"
-    if len(scenes) >= 3 and all(scene.raster.crs for scene in scenes):
+    if len(scenes) >= 2 and all(scene.raster.crs for scene in scenes):
         ground = np.array([shapely.Polygon(s.raster.to_lon_lat(s.raster.corners())) for s in scenes])
         order = np.argsort(-shapely.bounds(ground)[:, 3], kind="stable")
         held = shapely.union_all(ground[order[:count]])
         apart = shapely.area(shapely.intersection(ground, held)) < 1e-3 * shapely.area(ground)
-        if apart.any():
+        if apart.any() and len(scenes) >= 3:
             train = [scene for scene, is_apart in zip(scenes, apart, strict=True) if is_apart]
             left_out = len(scenes) - count - len(train)
             note = f", leaving out {left_out} more that overlap them" if left_out else ""
             return train, [scenes[i] for i in order[:count]], f"the {count} northernmost images{note}"
+        if not apart.any():
+            log.warning("The images overlap, so held-out ground may be trained on. Give --val_data, or merge them.")
     elif len(scenes) >= 3:
         return scenes[:-count], scenes[-count:], f"the last {count} images"
     train = [replace(scene, rows=(HELD_OUT_SHARE, 1.0)) for scene in scenes]
@@ -51,8 +53,8 @@ def hold_out(scenes: list[Scene]) -> tuple[list[Scene], list[Scene], str]:
 
 def without(train: list[Scene], val: list[Scene]) -> list[Scene]:
     """The training scenes less those that are also validation scenes, unless that is all of them."""
-    held_out = {scene.raster.path for scene in val}
-    rest = [scene for scene in train if scene.raster.path not in held_out]
+    held_out = {scene.raster.path.resolve() for scene in val}
+    rest = [scene for scene in train if scene.raster.path.resolve() not in held_out]
     if not rest:
         log.warning("Every training image is also a validation image, so the scores say nothing about new ground.")
     elif len(rest) < len(train):

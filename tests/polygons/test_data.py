@@ -14,12 +14,12 @@ from common.errors import UserError
 from tasks.polygons import imagery as imagery_module
 from tasks.polygons.data import CropConfig, Crops, Tiles
 from tasks.polygons.demo import CRS, ORIGIN, PIXEL_SIZE, write_geotiff, write_towns
-from tasks.polygons.export import encode_rle
+from tasks.polygons.export import encode_rle, refuse_to_replace_labels
 from tasks.polygons.imagery import Imagery, View, warn_once
 from tasks.polygons.labels import trace_mask
 from tasks.polygons.metrics import count_vertices
 from tasks.polygons.rasters import open_raster, reproject
-from tasks.polygons.scenes import find_scenes
+from tasks.polygons.scenes import any_building, find_scenes
 from tasks.polygons.splits import hold_out, own_split, without
 from tasks.polygons.targets import Segments, coverage
 from tests.polygons.shapes import COURTYARD, HOUSE, array, iou
@@ -321,3 +321,27 @@ def test_the_geotiff_and_coco_twins_agree(samples):
     for geo, coco in zip(*twins, strict=True):
         shrunk = shapely.transform(shapely.union_all(outlines(geo)), lambda xy: xy * 300 / 512)
         assert iou(shrunk, shapely.union_all(outlines(coco))) > 0.995
+
+
+def test_an_image_listed_twice_is_used_once_and_a_speck_keeps_its_building(tmp_path):
+    for name in ("train", "val"):
+        write_photo(tmp_path / "images" / name / "0.png", np.zeros((64, 64, 3), np.uint8))
+    parts = [[2, 2, 50, 2, 50, 50, 2, 50], [60, 60, 61, 60]]
+    record = {
+        "images": [{"id": 1, "file_name": "train/0.png", "width": 64, "height": 64}],
+        "annotations": [{"id": 1, "image_id": 1, "category_id": 1, "segmentation": parts}],
+    }
+    (tmp_path / "annotations").mkdir()
+    for name in ("train.json", "backup.json"):
+        (tmp_path / "annotations" / name).write_text(json.dumps(record))
+    (scene,) = find_scenes([tmp_path], True, None)
+    assert scene.raster.path.parent.name == "train"
+    assert any_building([scene])
+
+
+def test_predictions_replace_only_predictions(tmp_path):
+    write_labels(tmp_path / "labels.geojson", [])
+    with pytest.raises(UserError, match="would be replaced"):
+        refuse_to_replace_labels(tmp_path / "labels.geojson")
+    write_labels(tmp_path / "earlier.geojson", [], generator="quartet")
+    refuse_to_replace_labels(tmp_path / "earlier.geojson")
