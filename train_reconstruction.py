@@ -216,7 +216,8 @@ def load_data(cfg: Config, device: str) -> tuple[list[Windows], list[Windows], d
     """A training set per species, the same for --aux_data, the validation sets, and the facts for the weights file."""
     reader = Reader(cfg.clips, cfg.keypoints)
     clips, val_sets = reader.split(cfg.data or [demo_data()], cfg.val_paths)
-    photos = [clip for clip in reader.clips(cfg.aux_data, stills=True) if clip.split in (None, "train")]
+    stills = Reader(replace(cfg.clips, object_id=None)).clips(cfg.aux_data, stills=True)
+    photos = [clip for clip in stills if clip.split in (None, "train")]
     one_video = len(clips) == 1 and not clips[0].stills and not photos
     continuous = cfg.model.viewpoint == "continuous" or (cfg.model.viewpoint == "auto" and one_video)
 
@@ -441,10 +442,10 @@ def predict(cfg: Config, accelerator: Accelerator) -> None:
 
 
 def check(cfg: Config, accelerator: Accelerator) -> None:
-    reader = Reader(cfg.clips, cfg.keypoints)
     paths = {f"data_{i}": path for i, path in enumerate([*(cfg.data or [demo_data()]), *cfg.aux_data], start=1)}
     for name, path in (paths | cfg.val_paths).items():
-        save_pictures(cfg.folder, {name: reader.inspect(path)})
+        clips = replace(cfg.clips, object_id=None) if path in cfg.aux_data else cfg.clips
+        save_pictures(cfg.folder, {name: Reader(clips, cfg.keypoints).inspect(path)})
     log.info(f"Pictures: {cfg.folder / 'pictures'}")
 
 

@@ -67,6 +67,12 @@ def read_labels(path: Path) -> tuple[np.ndarray, np.ndarray]:
     """Object ids [H, W] with 0 as background, and which pixels are labelled at all, from any kind of mask file."""
     with open_image(path) as image:
         palette, values = image.mode == "P", np.array(image)
+        if palette:  # a palette of greys, as PNG optimisers write, holds opacity rather than ids
+            colors = np.array(image.convert("RGB"))
+            grey = colors[..., 0]
+            soft = ((grey > MAX_GREY_ID) & (grey < 255)).any()
+            if (colors == colors[..., :1]).all() and (soft or grey[values == 0].any()):
+                palette, values = False, grey
     if palette:
         # In a palette of only 0 and 255, as image editors write, 255 is the object.
         void = (values == VOID) & ((values > 0) & (values < VOID)).any()

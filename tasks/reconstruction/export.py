@@ -55,7 +55,7 @@ def guess_missing_masks(clips: list[Clip], space: FeatureSpace, stems: dict[Path
             write_image(path, to_rgb(_guess_mask(frame, space))[..., 0])
         except UserError:  # an unreadable image, which is counted as skipped later
             return frame
-        return replace(frame, mask=path)
+        return replace(frame, mask=path, object_id=1)
 
     missing = sum(frame.mask is None for clip in clips for frame in clip.frames)
     if not missing or space.extractor.kind in FROM_FILES:

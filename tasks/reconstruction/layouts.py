@@ -43,8 +43,8 @@ def find_clips(path: Path) -> list[Clip]:
     if root.is_file():
         frames = [frame for frame in _frames_in(root.parent) if frame.image == root]
         clips = [Clip(root.stem, root.parent.name, frames, stills=True)] if frames else []
-    elif (root / "images.txt").is_file():
-        clips = _cub_clips(root)
+    elif cub := next((folder for folder in (root, root / "CUB_200_2011") if (folder / "images.txt").is_file()), None):
+        clips = _cub_clips(cub)
     else:
         found = list(_walk(root, set()))
         sizes = {folder.parent for folder, _ in found if folder.parent.parent.name == "JPEGImages"}
@@ -70,8 +70,10 @@ def with_masks(clips: list[Clip], source: Path, object_id: int | None) -> list[C
                     raise UserError("no mask")
                 _require_whole(frame.image)
                 # A video follows one object throughout; each photo has its own.
-                chosen = object_id or (None if clip.stills else chosen) or _largest_object(frame.mask)
-                mask, _, others = read_mask(frame := replace(frame, object_id=chosen))
+                if frame.object_id is None:  # a guessed mask brings its own
+                    chosen = object_id or (None if clip.stills else chosen) or _largest_object(frame.mask)
+                    frame = replace(frame, object_id=chosen)
+                mask, _, others = read_mask(frame)
                 if np.count_nonzero(mask) < MIN_MASK_PIXELS:
                     raise UserError(f"no object {object_id} in the mask" if object_id else "empty mask")
             except UserError as error:
@@ -83,7 +85,7 @@ def with_masks(clips: list[Clip], source: Path, object_id: int | None) -> list[C
             usable.append(replace(clip, frames=frames))
     skipped.report(sum(len(clip.frames) for clip in usable))
     if crowded and not object_id:
-        log.warning(f"{source}: {crowded} masks hold several objects. Using the largest; --object_id picks another id.")
+        log.warning(f"{source}: {crowded} masks hold several objects. Using the largest; see --clips.object_id.")
     return usable
 
 
@@ -95,11 +97,12 @@ def _require_whole(path: Path) -> None:
 
 def _largest_object(path: Path) -> int | None:
     areas = np.bincount(read_labels(path)[0].ravel())[1:]
-    return int(areas.argmax()) + 1 if len(areas) > 1 else None
+    return int(areas.argmax()) + 1 if areas.any() else None
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, list[Frame]]]:
-    if folder.resolve() in seen or (folder / "run.json").exists():  # a loop of links, or a run's pictures
+    ours = (folder / "run.json").exists() or any(folder.glob("*_turntable.gif"))  # a run's or predict's pictures
+    if folder.resolve() in seen or ours:  # the first is a loop of links
         return
     seen.add(folder.resolve())
     children = [child for child in list_folders(folder) if child.name.lower() not in (*MASK_FOLDERS, "flow", "meshes")]
@@ -161,7 +164,8 @@ def _describe(folder: Path, frames: list[Frame], root: Path) -> Clip:
 
     stills = bool(few_shot) or folder.name.lower() == "photos"
     name = (names(folder.parts) or ["clip"])[-1]
-    if stills or "JPEGImages" in folder.parts[-3:-1]:  # each DAVIS sequence shows another animal
+    alone = bool(few_shot) or (stills and len(names(below)) < 2)  # the folder of photos is itself the species
+    if alone or "JPEGImages" in folder.parts[-3:-1]:  # each DAVIS sequence shows another animal
         species = name
     else:
         species = names(below)[-2] if len(names(below)) > 1 else (names(root.parts) or [name])[-1]

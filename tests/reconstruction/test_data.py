@@ -14,6 +14,7 @@ from tasks.reconstruction.crops import read_flow, read_mask
 from tasks.reconstruction.data import ClipConfig, Windows, all_frames, hold_out, load_crop, stack
 from tasks.reconstruction.features import Extractor, FeatureSpace
 from tasks.reconstruction.keypoints import annotated_frames, crop_keypoints, read_annotations
+from tasks.reconstruction.layouts import find_clips, with_masks
 from tasks.reconstruction.sources import Reader
 from tests.reconstruction.tiny import cartoon, write_video
 
@@ -252,3 +253,18 @@ def test_real_palette_masks_of_another_size(samples, tmp_path):
     found = read_mask(read(tmp_path)[0].frames[0])[0]
     truth = np.array(Image.open(root / "DAVIS/Annotations/270p/camel/00060.png")) > 0
     assert (found & truth).sum() / (found | truth).sum() > 0.7
+
+
+def test_a_palette_of_greys_is_read_by_its_colors(tmp_path):
+    folder = write_beside(tmp_path / "clip", 1)
+    image = Image.fromarray((~MASK).astype(np.uint8)).convert("P")
+    image.putpalette([255, 255, 255, 0, 0, 0])
+    image.save(folder / "0000000_mask.png")
+    assert np.array_equal(read_mask(find_clips(folder)[0].frames[0])[0], MASK)
+
+
+def test_a_video_keeps_its_animal_when_a_larger_one_enters(tmp_path):
+    folder = write_beside(tmp_path / "clip", 3)
+    for i in range(3):
+        palette(np.where(MASK, 1, 2 if i else 0)).save(folder / f"{i:07d}_mask.png")
+    assert [frame.object_id for frame in with_masks(find_clips(folder), folder, None)[0].frames] == [1, 1, 1]
