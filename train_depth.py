@@ -55,15 +55,18 @@ Batch = dict[str, Any]
 @dataclass
 class Config(BaseConfig):
     task = "depth"
-    free_options = (*BaseConfig.free_options, "trust_data", "score_range", "views.eval_sources")
+    free_options = (
+        *BaseConfig.free_options,
+        *("trust_data", "score_range", "views.eval_sources", "model.eval_zoom", "model.eval_near_bias"),
+    )
     data_options = ("read", "depth_range", "score_range", "trust_data")
 
-    max_steps: int = 1600
+    max_steps: int = 700
     batch_size: int = 4
     learning_rate: float = 3e-3
     backbone_lr_scale: float = 0.3
-    eval_every: int = 400
-    save_every: int = 200
+    eval_every: int = 175
+    save_every: int = 175
     best_metric: tuple[str, ...] = ("abs_rel:min",)
 
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -100,7 +103,10 @@ class Config(BaseConfig):
         self.require_at_least(2, "model.planes", "model.bins", "model.head_width")
         self.require_at_least(16, "views.pixels", "views.size")
         self.require_at_least(1e-9, "views.angle", "read.depth_scale", "read.pose_scale", "depth_range")
-        self.require_at_least(0, "model.match_stages", "model.plane_power")
+        self.require_at_least(0, "model.match_stages", "model.plane_power", "model.eval_near_bias")
+        self.require_at_least(1, "model.eval_zoom")
+        if self.model.match_stages and self.model.eval_zoom != 1:
+            raise UserError("--model.match_stages needs --model.eval_zoom 1: the encoder knows one image size.")
         self.require_at_least(self.model.match_stages, "model.stages")
         for name in ("depth_range", "score_range"):
             if (span := getattr(self, name)) and not span[0] < span[1]:
@@ -114,7 +120,6 @@ class Config(BaseConfig):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
-        "max_steps": 800,
         "model.backbone": "tiny",
         "backbone_lr_scale": 1.0,
         "model.planes": 32,
@@ -124,7 +129,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "model": {
             **{"backbone": "resnet50", "stages": 4, "match_stages": 2, "match_channels": 32, "planes": 96},
             **{"bins": 512, "widths": (64, 128, 256, 512), "convs": 2, "head_width": 256, "exchange": True},
-            **{"shrink": 1, "plane_power": 0},
+            **{"shrink": 1, "plane_power": 0, "eval_zoom": 1, "eval_near_bias": 0},
         },
         "views": {
             "published": True,
@@ -176,6 +181,7 @@ def compute_losses(
 ) -> dict[str, Tensor]:
     masks, truth = loss_masks(batch), batch["depth"]
     volume, cell_truth = (outputs["plane_log_probability"], outputs["planes"]), truth[:, ::4, ::4]
+    branches = outputs["multi"], outputs["fallback"]
 
     def depth_loss(depth: Tensor, truth: Tensor, where: str) -> Tensor:
         return losses.depth_error(depth, truth, masks[where], cfg.loss_in_metres) / counts[where]
@@ -191,6 +197,7 @@ def compute_losses(
         "coarse": depth_loss(losses.coarse_depth(*volume), cell_truth, "cells"),
         "planes": losses.plane_error(*volume, cell_truth, masks["cells"]) / counts["cells"],
         "confidence": confidence_loss("single") + confidence_loss("multi"),
+        "gate": losses.gate_error(outputs["gate_odds"], *branches, truth, masks["labelled"]) / counts["labelled"],
     }
     weights = {"planes": cfg.plane_weight, "confidence": cfg.confidence_weight}
     return {"total": torch.stack([weights.get(name, 1.0) * term for name, term in terms.items()]).sum(), **terms}

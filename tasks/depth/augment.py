@@ -66,10 +66,11 @@ def add_occluder(sample: dict[str, Any], rng: np.random.Generator) -> None:
     plane = np.array([*rng.uniform(-0.3, 0.3, 2), 1.0]) / distance  # its points have plane . X = 1
 
     # The sheet's own picture spans the reference view and a margin. Its texture is a turned piece of that view.
-    y, x = torch.meshgrid(torch.linspace(-1, 1, 16), torch.linspace(-1, 1, 20), indexing="ij")
+    y, x = torch.meshgrid(torch.linspace(-1, 1, 24), torch.linspace(-1, 1, 32), indexing="ij")
     centre, radii = rng.uniform(-0.75, 0.75, 2), rng.uniform(0.15, 0.5, 2)
     outline = 1 - ((x - centre[0]) / radii[0]) ** 2 - ((y - centre[1]) / radii[1]) ** 2
-    outline = outline + torch.from_numpy(rng.normal(0, rng.uniform(0.1, 0.7), outline.shape)).float()
+    outline = outline + torch.from_numpy(rng.normal(0, rng.uniform(0.1, 1.0), outline.shape)).float()
+    blur = float(np.exp(rng.uniform(-3, 0)))  # near things are often out of focus
     texture = images[0].flip(-2).roll(int(rng.integers(width)), -1)[rng.permutation(3).tolist()]
     grain = torch.from_numpy(rng.normal(rng.uniform(-2.3, 0), rng.uniform(0, 0.4), (1, 1, height // 3, width // 3)))
     texture = (texture * F.interpolate(grain.float().exp(), (height, width), mode="bilinear")).clamp_(max=1)
@@ -84,8 +85,8 @@ def add_occluder(sample: dict[str, Any], rng: np.random.Generator) -> None:
     homographies = cameras @ (poses[:, :3, :3] + poses[:, :3, 3:] * plane)  # from reference rays to each view's pixels
     x, y, z = over_pixels(to_sheet @ np.linalg.pinv(homographies)).unbind(1)
     grid = torch.stack([x / z.clamp(min=1e-6), y / z.clamp(min=1e-6)], -1)
-    alpha = F.grid_sample((30 * outline).expand(len(images), 1, -1, -1), grid, align_corners=True).clamp_(0, 1)
+    alpha = F.grid_sample((outline / blur).expand(len(images), 1, -1, -1), grid, align_corners=True).clamp_(0, 1)
     images.lerp_(F.grid_sample(texture.expand_as(images), grid, align_corners=True), alpha)
-    covered = alpha[0, 0].numpy() > 0.5
+    covered = alpha[0, 0].numpy() > 0.05  # a mixed pixel belongs to the nearer surface
     sample["depth"] = np.where(covered, 1 / over_pixels(plane @ np.linalg.inv(cameras[0])).numpy().clip(1e-9), depth)
     sample["occluder"] = covered.astype(np.float32)

@@ -31,7 +31,7 @@ class ViewConfig:
     """An exact height and width, in place of `pixels`."""
     published: bool = False
     """On KITTI and DDAD, use the paper's full-resolution crops and its fixed source frames."""
-    angle: float = 3.0
+    angle: float = 2.5
     """The angle between the views, seen from the scene, that source frames are chosen for (degrees)."""
     augment: AugmentConfig = field(default_factory=AugmentConfig)
 

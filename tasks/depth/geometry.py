@@ -58,3 +58,13 @@ def colour_errors(images: Tensor, depth: Tensor, intrinsics: Tensor, source_from
         )
         errors.append((warped[:, :, 0] - images[:, 0]).abs().mean(1).masked_fill(~visible[:, 0], torch.nan))
     return torch.stack(errors, 1)
+
+
+def zoomed(batch: dict[str, Tensor], factor: float) -> dict[str, Tensor]:
+    """The batch with its images enlarged, and its intrinsics to match."""
+    images, (fx_row, fy_row, last_row) = batch["images"], batch["intrinsics"].unbind(-2)
+    size = [round(factor * side) for side in images.shape[-2:]]
+    sy, sx = size[0] / images.shape[-2], size[1] / images.shape[-1]
+    rows = [sx * fx_row + (sx - 1) / 2 * last_row, sy * fy_row + (sy - 1) / 2 * last_row, last_row]
+    large = F.interpolate(images.flatten(0, 1), size, mode="bilinear").unflatten(0, images.shape[:2])
+    return {**batch, "images": large, "intrinsics": torch.stack(rows, -2)}

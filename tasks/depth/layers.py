@@ -55,8 +55,9 @@ class Upsampler(nn.Module):
 
     bilinear: Tensor
 
-    def __init__(self, features: int, detail: int) -> None:
+    def __init__(self, features: int, detail: int, gain: float = 1.0) -> None:
         super().__init__()
+        self.gain = gain  # low for a map without sharp edges, where noise in the weights would only draw a grid
         self.coarse = nn.Conv2d(features, 4 * 16, 2)
         self.fine = nn.Conv2d(detail, 4 * 4, 3, padding=1, bias=False)
         for parameter in self.parameters():
@@ -67,8 +68,8 @@ class Upsampler(nn.Module):
     def forward(self, maps: Tensor, features: Tensor, detail: Tensor, size: Sequence[int]) -> Tensor:
         """maps [B, C, h, w] and features at stride 4, detail at stride 2 -> [B, C, H, W]."""
         height, width = size
-        logits = F.pixel_shuffle(self.coarse(F.pad(features, (0, 1, 0, 1))).float() + self.bilinear, 4)
-        logits = logits[..., :height, :width] + F.pixel_shuffle(self.fine(detail), 2)[..., :height, :width]
+        logits = F.pixel_shuffle(self.gain * self.coarse(F.pad(features, (0, 1, 0, 1))).float() + self.bilinear, 4)
+        logits = logits[..., :height, :width] + F.pixel_shuffle(self.gain * self.fine(detail), 2)[..., :height, :width]
         weights = logits.contiguous().softmax(1)
         padded = F.interpolate(F.pad(maps.contiguous(), (0, 1, 0, 1), mode="replicate"), scale_factor=4.0)
         corners = (padded[..., y : y + height, x : x + width] for y in (0, 4) for x in (0, 4))

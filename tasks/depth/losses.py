@@ -1,6 +1,7 @@
 """Loss terms. Each is a sum over the valid pixels, which the script divides by their number in the global batch."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -14,6 +15,13 @@ def confidence_error(confidence: Tensor, depth: Tensor, truth: Tensor, valid: Te
     """L1 between a branch's confidence and 1 - its relative error, which stops at 0."""
     target = (1 - (depth.detach() / torch.where(valid, truth, 1.0) - 1).abs()).clamp(min=0)
     return ((confidence - target).abs() * valid).sum()
+
+
+def gate_error(odds: Tensor, multi: Tensor, single: Tensor, truth: Tensor, valid: Tensor) -> Tensor:
+    """Cross-entropy on which branch is better, weighted by how much. With L1 alone, the gate sticks wide open."""
+    truth = torch.where(valid, truth, 1.0)
+    advantage = (((single - truth).abs() - (multi - truth).abs()) / truth).detach().clamp(-1, 1) * valid
+    return F.binary_cross_entropy_with_logits(odds, (advantage > 0).float(), advantage.abs(), reduction="sum")
 
 
 def coarse_depth(log_probability: Tensor, planes: Tensor) -> Tensor:

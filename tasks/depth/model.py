@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tasks.depth.convnext import ConvNeXt
-from tasks.depth.geometry import colour_errors, pixel_rays
+from tasks.depth.geometry import colour_errors, pixel_rays, zoomed
 from tasks.depth.layers import Decoder, Upsampler, conv_block, join, resize_like, to_planar
 from tasks.depth.sweep import Matcher, MultiView
 from tasks.vision.backbones import ResNet, imagenet_normalise
@@ -40,6 +40,10 @@ class ModelConfig:
     """Features from which each branch reads its depth."""
     exchange: bool = False
     """Let the multi-view branch read the single view's features and vote on planes. It pays with much data."""
+    eval_zoom: float = 1.5
+    """Outside training, sweep images enlarged by this factor, for a finer cost volume. Needs match_stages 0."""
+    eval_near_bias: float = 1.0
+    """Outside training, weigh each plane by depth ** -this. Where in doubt, too near is the smaller relative error."""
 
 
 def log_depths(depth_range: Tensor, count: int, power: float = 0.0) -> Tensor:
@@ -58,7 +62,7 @@ class SingleView(nn.Module):
         self.decoder = Decoder([channels[1] + 2, *channels[2:]], cfg.widths, cfg.convs)
         self.head = conv_block(cfg.widths[0], cfg.head_width)
         self.outputs = nn.Conv2d(cfg.head_width, cfg.bins + 1, 1)
-        self.upsample = Upsampler(cfg.widths[0], channels[0])
+        self.upsample = Upsampler(cfg.widths[0], channels[0], gain=0.1)
 
     def forward(
         self, pyramid: list[Tensor], rays: Tensor, depth_range: Tensor, size: torch.Size
@@ -72,7 +76,7 @@ class SingleView(nn.Module):
 
 
 class Gate(nn.Module):
-    """How much to trust the multi-view depth at each pixel, from 0 to 1."""
+    """How much to trust the multi-view depth at each pixel, from 0 to 1, and the log odds that it is better."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -80,7 +84,7 @@ class Gate(nn.Module):
             nn.Conv2d(11, 16, 3, padding=1), nn.ReLU(inplace=True), nn.Conv2d(16, 1, 3, padding=1)
         )
 
-    def forward(self, single: Tensor, multi: Tensor, batch: dict[str, Any]) -> Tensor:
+    def forward(self, single: Tensor, multi: Tensor, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
         poses = batch["source_from_reference"]
         errors = colour_errors(batch["images"], multi[:, 0].exp(), batch["intrinsics"], poses)
         unseen = errors.isnan().all(1)
@@ -92,10 +96,11 @@ class Gate(nn.Module):
         cues = F.avg_pool2d(torch.stack([*local, unseen.float(), parallax.log1p() / 2], 1), 2, ceil_mode=True)
         # A wrong pose spoils a whole image, so each pixel also gets the image's means.
         overall = cues[:, [0, 2, 3, 4]].mean((-2, -1), keepdim=True).expand(-1, -1, *cues.shape[-2:])
-        gate = resize_like(4 * self.layers(join(cues, overall) - 0.5).float() + 1, single)[:, 0].sigmoid()
+        odds = resize_like(self.layers(join(cues, overall) - 0.5).float() + 1, single)[:, 0]
+        gate = (4 * odds).sigmoid()  # sharper than the odds: under an L1 error, the better branch beats a blend
         # Below a baseline of about 1% of the depth there is nothing to triangulate, whatever has been learned.
         typical_depth = single[:, 0].mean((-2, -1), keepdim=True).exp()
-        return gate * (baseline / typical_depth / 0.005 - 1).clamp(0, 1)
+        return gate * (baseline / typical_depth / 0.005 - 1).clamp(0, 1), odds
 
 
 class FusionDepth(nn.Module):
@@ -120,8 +125,23 @@ class FusionDepth(nn.Module):
     def _encoder_input(self, images: Tensor) -> Tensor:
         return imagenet_normalise(F.avg_pool2d(images, self.cfg.shrink, ceil_mode=True))
 
-    def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+    def _multi_view(
+        self, batch: dict[str, Any], planes: Tensor, pyramid: list[Tensor], context: Tensor
+    ) -> tuple[Tensor, Tensor]:
         cfg, reference, sources = self.cfg, batch["images"][:, 0], batch["images"][:, 1:].flatten(0, 1)
+        # The source views pass only as much of the encoder as matching needs.
+        source_pyramid = self.backbone(self._encoder_input(sources), cfg.match_stages) if cfg.match_stages else []
+        features, detail = self.matcher.features(reference, pyramid[1:])
+        source_features = self.matcher.features(sources, source_pyramid[1:])[0].unflatten(0, (len(reference), -1))
+        colour = F.avg_pool2d((reference + 0.02).log() + 1.5, 3, 4, 1, count_include_pad=False)
+        rays = pixel_rays(batch["intrinsics"][:, 0], colour.shape[-2:], stride=4)
+        similarity, seen = self.matcher(features, source_features, rays, planes, batch)
+        context = resize_like(context, colour) if cfg.exchange else colour
+        near_bias = 0.0 if self.training else cfg.eval_near_bias
+        return self.multi(similarity, seen, planes, rays, context, detail, reference.shape[-2:], near_bias)
+
+    def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        cfg, reference = self.cfg, batch["images"][:, 0]
         size, intrinsics = reference.shape[-2:], batch["intrinsics"][:, 0]
 
         small = self._encoder_input(reference)
@@ -130,16 +150,10 @@ class FusionDepth(nn.Module):
         single, context = self.single(pyramid, rays, batch["depth_range"], small.shape[-2:])
         single = resize_like(single, reference)
 
-        # The source views pass only as much of the encoder as matching needs.
-        source_pyramid = self.backbone(self._encoder_input(sources), cfg.match_stages) if cfg.match_stages else []
-        features, detail = self.matcher.features(reference, pyramid[1:])
-        source_features = self.matcher.features(sources, source_pyramid[1:])[0].unflatten(0, (len(reference), -1))
-        colour = F.avg_pool2d((reference + 0.02).log() + 1.5, 3, 4, 1, count_include_pad=False)
-        rays = pixel_rays(intrinsics, colour.shape[-2:], stride=4)
         planes = log_depths(batch.get("sweep_range", batch["depth_range"]), cfg.planes, cfg.plane_power)
-        similarity, seen = self.matcher(features, source_features, rays, planes, batch)
-        context = resize_like(context, colour) if cfg.exchange else colour
-        multi, coarse = self.multi(similarity, seen, planes, rays, context, detail, size)
+        views = batch if self.training else zoomed(batch, cfg.eval_zoom)
+        multi, coarse = self._multi_view(views, planes, pyramid, context)
+        multi = resize_like(multi, reference)
 
         # The fused loss trains the gate alone, so that each branch learns to stand by itself.
         fallback = single.detach()
@@ -148,7 +162,7 @@ class FusionDepth(nn.Module):
             # spoiled here, the gate learns to trust it too much.
             error = F.interpolate(batch["single_error"][:, None], size, mode="bilinear")[:, 0]
             fallback = torch.stack([fallback[:, 0] + error, fallback[:, 1]], 1)
-        gate = self.gate(fallback, multi.detach(), batch)
+        gate, odds = self.gate(fallback, multi.detach(), batch)
         return {
             "fused": torch.lerp(fallback[:, 0], multi[:, 0].detach(), gate).exp(),
             "single": single[:, 0].exp(),
@@ -156,6 +170,8 @@ class FusionDepth(nn.Module):
             "single_confidence": single[:, 1],
             "multi_confidence": multi[:, 1],
             "gate": gate,
+            "gate_odds": odds,
+            "fallback": fallback[:, 0].exp(),
             "planes": planes,
             "plane_log_probability": coarse,
         }

@@ -134,6 +134,7 @@ class MultiView(nn.Module):
         context: Tensor,
         detail: Tensor,
         size: torch.Size,
+        near_bias: float,
     ) -> tuple[Tensor, Tensor]:
         """[B, 3, H, W] of log depth, confidence and peak probability, and the raw volume's log-probabilities."""
         pooled = [similarity.contiguous(memory_format=torch.channels_last)]
@@ -158,7 +159,7 @@ class MultiView(nn.Module):
         logits = votes if self.planes else torch.zeros_like(similarity)
         for volume, weight in zip(volumes, (2 + 2.5 * (mix / 1.25).tanh()).exp().split(1, 1), strict=True):
             logits = torch.addcmul(logits, volume, weight)
-        probability = logits.softmax(1)
+        probability = (logits - near_bias * planes).softmax(1)
         log_depth = (probability * planes).sum(1, keepdim=True) + 0.1 * offset
         maps = torch.cat([log_depth, confidence.sigmoid(), probability.amax(1, keepdim=True).detach()], 1)
         return self.upsample(maps, features, detail, size), coarse

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tasks.depth import losses
-from tasks.depth.geometry import pixel_rays, project, sample
+from tasks.depth.geometry import pixel_rays, project, sample, zoomed
 from tasks.depth.metrics import depth_metrics
 from tasks.depth.scene import from_euler, from_quaternion, pinhole, resize_intrinsics, rigid
 from tasks.depth.sources import perturb
@@ -52,6 +52,12 @@ def test_points_at_or_behind_the_source_camera_are_unseen_not_nan(depth):
 def test_resizing_keeps_pixel_centres():
     resized = resize_intrinsics(pinhole(517.3, 516.5, 318.6, 255.3), (480, 640), (120, 160))
     assert resized == pytest.approx(pinhole(129.325, 129.125, 79.275, 63.45))
+
+
+def test_zooming_a_batch_resizes_its_intrinsics():
+    large = zoomed({"images": torch.zeros(1, 1, 3, 12, 15), "intrinsics": K[None]}, 1.5)
+    assert large["images"].shape == (1, 1, 3, 18, 22)
+    assert large["intrinsics"][0, 0].numpy() == pytest.approx(resize_intrinsics(K[0].numpy(), (12, 15), (18, 22)))
 
 
 def test_quaternions_and_pose_noise():
