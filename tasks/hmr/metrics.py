@@ -109,7 +109,7 @@ def protocol(data: Mocap | Photos, bodies: Bodies, guide: str) -> str:
         truth = (
             "rendered bodies" if isinstance(data, Mocap) else "measured joints" if has("joints") else "labelled bodies"
         )
-        parts.append(f"MPJPE: 14 LSP joints of {source}, root pelvis, mm, against {truth}")
+        parts.append(f"MPJPE: the labelled ones of 14 LSP joints of {source}, root pelvis, mm, against {truth}")
     if isinstance(data, Mocap) or has("pose"):
         parts.append(f"MPVPE: {body.vertex_count} vertices, root the body's pelvis")
     if isinstance(data, Photos) and has("pose"):
