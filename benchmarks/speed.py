@@ -35,7 +35,7 @@ SAMPLES = {
     "hmr": (["mocap/train", "coco/annotations/person_keypoints_train2017.json"], "mocap/val"),
     "reconstruction": (["DAVIS/JPEGImages/270p/camel"], None),
 }
-WARM_UP = 4  # steps
+WARM_UP = 6  # steps
 
 
 def data_flags(task: Task, roots: Sequence[Path] = ()) -> list[Any]:

@@ -34,15 +34,16 @@ def write_geojson(path: Path, buildings: Buildings, raster: Raster) -> None:
         }
         for number, (geometry, score, area) in enumerate(zip(geometries, buildings.scores, areas, strict=True), start=1)
     ]
-    write_json(path, {"type": "FeatureCollection", "generator": "quartet", "features": features})
+    write_json(path, {"type": "FeatureCollection", "features": features})
 
 
 def refuse_to_replace_labels(path: Path) -> None:
     """Labels are often named after their image, just as predictions are."""
     if path.is_file():
         with path.open("rb") as file:
-            if b'"quartet"' not in file.read(100):
-                raise UserError(f"{path} is no earlier prediction, and would be replaced. Choose another --output_dir.")
+            start = file.read(200)
+        if b'"area_m2"' not in start and start.strip() != b'{"type":"FeatureCollection","features":[]}':
+            raise UserError(f"{path} is no earlier prediction, and would be replaced. Choose another --output_dir.")
 
 
 def image_ids(scenes: Sequence[Scene]) -> list[int | str]:

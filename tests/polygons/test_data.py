@@ -14,7 +14,7 @@ from common.errors import UserError
 from tasks.polygons import imagery as imagery_module
 from tasks.polygons.data import CropConfig, Crops, Tiles
 from tasks.polygons.demo import CRS, ORIGIN, PIXEL_SIZE, write_geotiff, write_towns
-from tasks.polygons.export import encode_rle, refuse_to_replace_labels
+from tasks.polygons.export import encode_rle
 from tasks.polygons.imagery import Imagery, View, warn_once
 from tasks.polygons.labels import trace_mask
 from tasks.polygons.metrics import count_vertices
@@ -337,11 +337,3 @@ def test_an_image_listed_twice_is_used_once_and_a_speck_keeps_its_building(tmp_p
     (scene,) = find_scenes([tmp_path], True, None)
     assert scene.raster.path.parent.name == "train"
     assert any_building([scene])
-
-
-def test_predictions_replace_only_predictions(tmp_path):
-    write_labels(tmp_path / "labels.geojson", [])
-    with pytest.raises(UserError, match="would be replaced"):
-        refuse_to_replace_labels(tmp_path / "labels.geojson")
-    write_labels(tmp_path / "earlier.geojson", [], generator="quartet")
-    refuse_to_replace_labels(tmp_path / "earlier.geojson")

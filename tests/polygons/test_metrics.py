@@ -10,9 +10,10 @@ from pycocotools import mask as coco_mask
 from rasterio import Affine
 from shapely import box
 
+from common.errors import UserError
 from tasks.polygons.data import Tile
 from tasks.polygons.demo import write_geotiff
-from tasks.polygons.export import coco_results, encode_rle, image_ids, write_geojson
+from tasks.polygons.export import coco_results, encode_rle, image_ids, refuse_to_replace_labels, write_geojson
 from tasks.polygons.frame_field import right_angled
 from tasks.polygons.labels import Notes, coco_polygons
 from tasks.polygons.metrics import max_tangent_angles, polis, score_baseline, score_tile, summarise
@@ -129,3 +130,13 @@ def test_geojson_is_split_at_the_antimeridian(tmp_path):
 
 def test_nothing_found_is_a_valid_file(tmp_path):
     assert exported(tmp_path, buildings()) == {"type": "FeatureCollection", "features": []}
+
+
+def test_predictions_replace_only_predictions(tmp_path):
+    for found in (buildings(HOUSE), buildings()):
+        exported(tmp_path, found)
+        refuse_to_replace_labels(tmp_path / "a.geojson")
+    feature = {"type": "Feature", "properties": {"building": "yes"}, "geometry": shapely.geometry.mapping(HOUSE)}
+    (tmp_path / "a.geojson").write_text(json.dumps({"type": "FeatureCollection", "features": [feature]}))
+    with pytest.raises(UserError, match="would be replaced"):
+        refuse_to_replace_labels(tmp_path / "a.geojson")
