@@ -5,12 +5,15 @@ import resource
 import sys
 import time
 from collections.abc import Callable, Iterator
+from multiprocessing.synchronize import Semaphore
+from statistics import median
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import common.optim
+from common import ranks
 from common.run import Run
 from common.sampling import Sampler
 
@@ -39,16 +42,31 @@ def without_fused_adamw() -> None:
     setattr(common.optim, "AdamW", lambda groups, lr, fused: torch.optim.AdamW(groups, lr))  # noqa: B010
 
 
-def report_start_and_memory() -> None:
-    """The seconds from after the imports to the first step, and the peak memory."""
-    launched, steps = time.perf_counter(), Run.steps
+def time_steps(turn: Semaphore, next_turn: Semaphore, warm_up: int) -> None:
+    """Take a step whenever it is this job's turn. Reports the median step, start-up in CPU seconds, and peak memory."""
+    launched, steps = time.process_time(), Run.steps
 
-    def watched(run: Run) -> Iterator[tuple[int, list[Any]]]:
-        report(start=time.perf_counter() - launched, batch_size=run.cfg.batch_size)
-        yield from steps(run)
+    def timed(run: Run) -> Iterator[tuple[int, list[Any]]]:
+        report(start=time.process_time() - launched)
+        times, waits, remaining = [], [], steps(run)
+        while True:
+            if run.accelerator.is_main_process:
+                turn.acquire()
+            ranks.gather(None)
+            start = now()
+            if item := next(remaining, None):
+                waits.append(now() - start)
+                yield item
+                times.append(now() - start)
+            if run.accelerator.is_main_process:
+                next_turn.release()
+            if item is None:
+                break
+        kept = slice(warm_up, -1)  # the last step saves a checkpoint
+        report(step=median(times[kept]), waiting=sum(waits[kept]) / sum(times[kept]), warm_up=sum(times[:warm_up]))
         report(memory=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
-    setattr(Run, "steps", watched)  # noqa: B010
+    setattr(Run, "steps", timed)  # noqa: B010
 
 
 def race_a_bare_loop(warm_up: int, with_lightning: bool) -> None:

@@ -6,7 +6,9 @@ Each script runs its quick preset on its real sample data, or on its demo withou
 meanwhile. `compile` takes some minutes per script and needs a C++ compiler.
 """
 
+import importlib
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
@@ -14,16 +16,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
-from statistics import median
 from typing import Any, Literal, get_args
 
 import torch
 import tyro
 
 from benchmarks import hooks
-from tests.cli import ROOT, Job, metric_rows
+from tests.cli import ROOT, Job
 
 Task = Literal["depth", "polygons", "hmr", "reconstruction"]
 Part = Literal["overhead", "options", "compile", "ranks", "start", "growth"]
@@ -49,26 +52,34 @@ def data_flags(task: Task, roots: Sequence[Path] = ()) -> list[Any]:
     ]
 
 
-def measure(
-    task: Task, steps: int, *flags: Any, ranks: int = 1, hook: Callable[[], None] | None = None
-) -> dict[str, float]:
-    """Median figures of a run's first steps, and whatever its hooks report."""
+@dataclass
+class Variant:
+    flags: Sequence[Any] = ()
+    hooks: Sequence[Callable[[], None]] = ()
+    ranks: int = 1
+
+
+def measure(task: Task, steps: int, **variants: Variant) -> dict[str, dict[str, float]]:
+    """Run the variants' first steps in turn, one step each, so that a machine's slow spells touch all alike."""
+    turns = [multiprocessing.get_context("forkserver").Semaphore(number == 0) for number in range(len(variants))]
     with tempfile.TemporaryDirectory() as folder:
-        data = () if "--data" in flags else data_flags(task)
-        arguments = [*data, "--output_dir", folder, "--stop_after", WARM_UP + steps, "--log_every", 1, *flags]
-        job = Job(
-            f"train_{task}.py", *arguments, ranks=ranks, hooks=[hooks.report_start_and_memory, *filter(None, [hook])]
-        )
-        result = job.wait(timeout=3600)
-        if any(result.codes):
-            sys.exit(result.output)
-        rows = metric_rows(folder)[WARM_UP:]
-    reported = [
-        json.loads(line[len(hooks.MARK) :]) for line in result.outputs[0].splitlines() if line.startswith(hooks.MARK)
-    ]
-    figures = {key: median(row[key] for row in rows) for key in ("time/step", "samples_per_second") if rows}
-    figures["waiting"] = sum(row["time/data"] for row in rows) / max(sum(row["time/step"] for row in rows), 1e-9)
-    return figures | {key: value for part in reported for key, value in part.items()}
+        jobs = {}
+        for number, (name, variant) in enumerate(variants.items()):
+            data = () if "--data" in variant.flags else data_flags(task)
+            flags = [*data, "--output_dir", Path(folder) / name, "--stop_after", WARM_UP + steps + 1, *variant.flags]
+            timer = partial(hooks.time_steps, turns[number], turns[(number + 1) % len(turns)], WARM_UP)
+            jobs[name] = Job(f"train_{task}.py", *flags, ranks=variant.ranks, hooks=[timer, *variant.hooks])
+        while any(process.is_alive() for job in jobs.values() for process in job.processes):
+            time.sleep(0.5)
+            if failed := [job for job in jobs.values() if any(process.exitcode for process in job.processes)]:
+                for job in jobs.values():
+                    job.kill()
+                sys.exit(failed[0].wait().output)
+    figures: dict[str, dict[str, float]] = {name: {} for name in jobs}
+    for name, job in jobs.items():
+        for line in job.wait().outputs[0].splitlines():
+            figures[name] |= json.loads(line.removeprefix(hooks.MARK)) if line.startswith(hooks.MARK) else {}
+    return figures
 
 
 def seconds(*command: object) -> float:
@@ -80,58 +91,50 @@ def seconds(*command: object) -> float:
 def main(tasks: tuple[Task, ...] = get_args(Task), parts: tuple[Part, ...] = get_args(Part), steps: int = 12) -> None:
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"CPU, {torch.get_num_threads()} threads"
     print(f"torch {torch.__version__} on {device}")
-    for task in tasks:
+    for task, part in product(tasks, parts):
+        print(f"{task}: {run_part(task, part, steps)}", flush=True)
 
-        def show(text: str, task: Task = task) -> None:
-            print(f"{task}: {text}", flush=True)
 
-        base = measure(task, 2 * steps)
-        show(f"{1000 * base['time/step']:.0f} ms per step, {base['waiting']:.1%} of it waiting for data")
-        if "overhead" in parts:
-            found = measure(task, 46, "--log_every", 25, hook=partial(hooks.race_a_bare_loop, WARM_UP, task == "depth"))
-            show(
-                ", ".join(
-                    f"{name} {found[name]:.3f} x a bare loop" for name in ("script", "lightning") if name in found
-                )
-            )
-        if "options" in parts:
-            halved = measure(task, steps, "--mixed_precision", "bf16")
-            show(f"gain from bf16 {base['time/step'] / halved['time/step']:.2f} x")
-            for name, hook in (
-                ("channels_last", hooks.without_channels_last),
-                ("fused AdamW", hooks.without_fused_adamw),
-            ):
-                show(f"gain from {name} {measure(task, steps, hook=hook)['time/step'] / base['time/step']:.2f} x")
-        if "compile" in parts:
-            start, compiled = time.perf_counter(), measure(task, steps, "--compile")
-            spent = time.perf_counter() - start - (WARM_UP + steps) * compiled["time/step"] - compiled["start"]
-            gain = base["time/step"] / compiled["time/step"]
-            show(f"gain from --compile {gain:.2f} x, after {spent:.0f} s of compiling")
-        if "ranks" in parts and torch.cuda.device_count() != 1:
-            one, two = (
-                measure(
-                    task, steps, "--batch_size", ranks * int(base["batch_size"]), ranks=ranks, hook=hooks.one_thread
-                )
-                for ranks in (1, 2)
-            )
-            gain = two["samples_per_second"] / one["samples_per_second"]
-            show(f"two processes give {gain:.2f} x the samples per second")
-        if "start" in parts:
-            helping, importing = (
-                min(seconds(*c) for _ in range(3)) for c in ((f"train_{task}.py", "--help"), ("-c", "import torch"))
-            )
-            dry_run = seconds(f"train_{task}.py", "--dry_run")
-            show(f"--help {helping / importing:.2f} x importing torch, --dry_run {dry_run:.1f} s")
-        if "growth" in parts and "QUARTET_SAMPLES" in os.environ:
-            with tempfile.TemporaryDirectory() as folder:
-                source = Path(os.environ["QUARTET_SAMPLES"]) / task
-                copies = [shutil.copytree(source, Path(folder) / str(number)) for number in range(10)]
-                large = measure(task, steps, *data_flags(task, copies))
-            ratios = (
-                f"{key.removeprefix('time/')} {large[key] / base[key]:.2f} x"
-                for key in ("time/step", "start", "memory")
-            )
-            show(f"with 10 x the data: {', '.join(ratios)}")
+def run_part(task: Task, part: Part, steps: int) -> str:
+    if part == "overhead":
+        found = measure(task, 45, race=Variant(hooks=[partial(hooks.race_a_bare_loop, WARM_UP, task == "depth")]))[
+            "race"
+        ]
+        return ", ".join(f"{name} {found[name]:.3f} x a bare loop" for name in ("script", "lightning") if name in found)
+    if part == "options":
+        switched_off = {
+            "layout": Variant(hooks=[hooks.without_channels_last]),
+            "fused": Variant(hooks=[hooks.without_fused_adamw]),
+        }
+        runs = measure(task, steps, base=Variant(), bf16=Variant(["--mixed_precision", "bf16"]), **switched_off)
+        base, bf16, layout, fused = (run["step"] for run in runs.values())
+        gains = f"bf16 {base / bf16:.2f} x, channels_last {layout / base:.2f} x, fused AdamW {fused / base:.2f} x"
+        return f"{1000 * base:.0f} ms per step, {runs['base']['waiting']:.1%} of it waiting for data; gains: {gains}"
+    if part == "compile":
+        plain, compiled = measure(task, steps, plain=Variant(), compiled=Variant(["--compile"])).values()
+        gain = plain["step"] / compiled["step"]
+        return f"gain from --compile {gain:.2f} x, after {compiled['warm_up']:.0f} s of warm-up"
+    if part == "ranks":
+        size = importlib.import_module(f"train_{task}").Config.batch_size
+        both = {f"on_{n}": Variant(["--batch_size", n * size], [hooks.one_thread], ranks=n) for n in (1, 2)}
+        if torch.cuda.device_count() == 1:
+            return "two processes need two GPUs"
+        one, two = measure(task, steps, **both).values()
+        return f"two processes give {2 * one['step'] / two['step']:.2f} x the samples per second"
+    if part == "start":
+        pairs = [(seconds(f"train_{task}.py", "--help"), seconds("-c", "import torch")) for _ in range(3)]
+        helping, importing = map(min, zip(*pairs, strict=True))
+        dry_run = seconds(f"train_{task}.py", "--dry_run")
+        return f"--help {helping / importing:.2f} x importing torch, --dry_run {dry_run:.1f} s"
+    if "QUARTET_SAMPLES" not in os.environ:
+        return "growth needs QUARTET_SAMPLES"
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(os.environ["QUARTET_SAMPLES"]) / task
+        copies = [shutil.copytree(source, Path(folder) / str(number)) for number in range(10)]
+        small, large = measure(task, steps, small=Variant(), large=Variant(data_flags(task, copies))).values()
+    return "with 10 x the data: " + ", ".join(
+        f"{key} {large[key] / small[key]:.2f} x" for key in ("step", "start", "memory")
+    )
 
 
 if __name__ == "__main__":
