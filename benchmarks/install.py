@@ -34,7 +34,7 @@ def main(git: bool = False, full: bool = False) -> None:
                 sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
 
         if git:
-            source = f"git+{ROOT.as_uri()}"
+            source = "git+" + ROOT.as_uri().replace("file://", "file://localhost")  # pip wants a host after `name @`
         else:
             shutil.copytree(ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info"))
             call(sys.executable, "-m", "build", "--wheel", "--outdir", folder, folder / "source")
