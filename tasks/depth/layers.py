@@ -33,6 +33,12 @@ def to_planar(x: Tensor) -> Tensor:
     return x.contiguous()
 
 
+def repeat_edge(x: Tensor) -> Tensor:
+    """Repeat the last row and column. F.pad could, but its backward pass fails under torch.compile in channels_last."""
+    x = torch.cat([x, x[..., -1:]], -1)
+    return torch.cat([x, x[..., -1:, :]], -2)
+
+
 class Decoder(nn.Module):
     """From the coarsest map of a pyramid up to the finest, with a skip from each."""
 
@@ -71,7 +77,7 @@ class Upsampler(nn.Module):
         logits = F.pixel_shuffle(self.gain * self.coarse(F.pad(features, (0, 1, 0, 1))).float() + self.bilinear, 4)
         logits = logits[..., :height, :width] + F.pixel_shuffle(self.gain * self.fine(detail), 2)[..., :height, :width]
         weights = logits.contiguous().softmax(1)
-        padded = F.interpolate(F.pad(maps.contiguous(), (0, 1, 0, 1), mode="replicate"), scale_factor=4.0)
+        padded = F.interpolate(repeat_edge(maps.contiguous()), scale_factor=4.0)
         corners = (padded[..., y : y + height, x : x + width] for y in (0, 4) for x in (0, 4))
         return torch.stack(
             [corner * weight[:, None] for corner, weight in zip(corners, weights.unbind(1), strict=True)]

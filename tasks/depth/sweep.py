@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tasks.depth.geometry import project, sample
-from tasks.depth.layers import Decoder, Upsampler, conv_block, conv_stack, join, resize_like, to_planar
+from tasks.depth.layers import Decoder, Upsampler, conv_block, conv_stack, join, repeat_edge, resize_like, to_planar
 
 SCALES = 4  # the cost volume is also averaged over about 3, 7 and 15 cells
 EMBEDDING = 8  # length of the vectors that say which cells lie on one surface
@@ -181,6 +181,6 @@ class MultiView(nn.Module):
 def enlarge(volume: Tensor, factor: int, like: Tensor) -> Tensor:
     """Undo strided pooling, in which cell i lies over cell `factor` x i."""
     height, width = volume.shape[-2:]
-    padded = F.pad(volume, (0, 1, 0, 1), mode="replicate")
+    padded = repeat_edge(volume)
     large = F.interpolate(padded, (factor * height + 1, factor * width + 1), mode="bilinear", align_corners=True)
     return to_planar(large[..., : like.shape[2], : like.shape[3]])
