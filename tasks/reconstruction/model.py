@@ -8,7 +8,7 @@ import logging
 import math
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -139,6 +139,10 @@ class AnimalModel(nn.Module):
     def seed_bank(self, descriptors: list[Tensor]) -> None:
         if self.bank is not None:
             self.bank.seed(descriptors)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Compile the encoder alone. The mesh, and all that follows from it, has another size at every step."""
+        self.backbone.compile(*args, **kwargs)
 
     def encode(self, crops: Tensor) -> Tensor:
         """The backbone's feature map [N, C, h, w] of colours and masks [N, 4, H, W]."""
