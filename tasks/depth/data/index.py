@@ -98,6 +98,8 @@ def _tables(scenes: list[Scene], skipped: Skipped, reader: ModuleType) -> dict[s
             "about": [_about_camera(frame, reader) for frame in examples],
             "points": [_points_in_memory(frame.depth, reader) for frame in examples],
             "pixels": [frame.pixels for frame in examples],
+            "sparse": [points and points.load() for points in map(_points_apart, examples)],
+            "sparse_file": [points and points.path for points in map(_points_apart, examples)],
         },
         "skipped": {
             "name": [name for names in skipped.names.values() for name in names],
@@ -131,7 +133,7 @@ def _camera_key(frame: Frame, reader: ModuleType) -> tuple:
     elif isinstance(label, DepthPoints):
         label = label.camera_from_points.tobytes() if _is_scan(label, reader) else id(label)
     image = frame.size, frame.upright, frame.opened, frame.mask_inverted, id(frame.pixels)
-    return frame.intrinsics.tobytes(), frame.distortion, frame.lens, image, label
+    return frame.intrinsics.tobytes(), frame.distortion, frame.lens, image, label, id(frame.points)
 
 
 def _about_camera(frame: Frame, reader: ModuleType) -> dict[str, Any]:
@@ -142,7 +144,14 @@ def _about_camera(frame: Frame, reader: ModuleType) -> dict[str, Any]:
         about["map"] = {"units_per_metre": label.units_per_metre, "intrinsics": own}
     elif label is not None:
         about["points"] = {"camera_from_points": label.camera_from_points.tolist(), "reader": reader.__name__}
+    if frame.points is not None:
+        about["camera_from_sparse"] = frame.points.camera_from_points.tolist()
     return about
+
+
+def _points_apart(frame: Frame) -> DepthPoints | None:
+    """A frame's sparse points, unless they are stored as its labels."""
+    return None if frame.points is frame.depth else frame.points
 
 
 def _points_in_memory(label: DepthMap | DepthPoints | None, reader: ModuleType) -> np.ndarray | None:
@@ -176,12 +185,12 @@ def _protocol(stored: dict[str, Any] | None) -> Protocol | None:
 
 
 def _frame(row: dict[str, Any], camera: dict[str, Any]) -> Frame:
-    about = camera["about"]
+    about, label = camera["about"], _label(row["labels"], camera)
     return Frame(
         row["image"],
         np.array(about["intrinsics"]),
         row["pose"],
-        _label(row["labels"], camera),
+        label,
         size=tuple(about["size"]),
         distortion=tuple(about["distortion"]),
         upright=about["upright"],
@@ -191,7 +200,16 @@ def _frame(row: dict[str, Any], camera: dict[str, Any]) -> Frame:
         pixels=camera["pixels"],
         mask_inverted=about["mask_inverted"],
         opened=about["opened"],
+        points=_sparse_points(label, camera),
     )
+
+
+def _sparse_points(label: DepthMap | DepthPoints | None, camera: dict[str, Any]) -> DepthPoints | None:
+    if (camera_from_sparse := camera["about"].get("camera_from_sparse")) is None:
+        return None
+    if camera["sparse"] is None:
+        return cast(DepthPoints, label)
+    return DepthPoints(camera["sparse"].copy, np.array(camera_from_sparse), camera["sparse_file"])
 
 
 def _label(path: Path, camera: dict[str, Any]) -> DepthMap | DepthPoints | None:

@@ -93,6 +93,7 @@ class Frame:
     pixels: np.ndarray | None = None  # uint8 [H, W, 3] of a frame in memory; `image` then only names it
     mask_inverted: bool = False  # the mask is white, not black, where the frame is to be ignored
     opened: bool = True  # False: `size` is that of its neighbours, and is compared with the image's when that is read
+    points: DepthPoints | None = None  # what structure from motion saw in it, never a sensor; it may also be `depth`
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,8 @@ class Scene:
     moves: bool = True  # False once the checks have found no usable baseline
     notes: list[str] = field(default_factory=list)
     folder: Path | None = None  # all its images lie in or below it; the index fills it in
+    sparse: bool = False  # its labels are the points of structure from motion
+    found_poses: bool = False  # it came as bare footage, so the user has no poses but ours
 
 
 Read = Callable[[Skipped], list[Scene]]  # reads a data set, or a piece of one

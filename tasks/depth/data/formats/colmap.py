@@ -84,6 +84,7 @@ def read(path: Path, options: ReadOptions, skipped: Skipped) -> list[Scene]:
             frame.depth = DepthMap(file, options.depth_scale or 1 / options.pose_scale)
             scene.labels = DENSE_LABELS
 
+    scene.sparse = scene.labels == SPARSE_LABELS and any(frame.points for frame in scene.frames)
     scene.metric = options.pose_scale != 1
     if not scene.metric:
         scene.notes.append("COLMAP's poses are not metric, so depth is in its units. --read.pose_scale converts them.")
@@ -149,6 +150,6 @@ def read_frames(model: Path, photos: list[Photo], scale: float) -> list[Frame]:
         )
         if seen := [i for i in photo.point_ids.tolist() if i in points]:
             load = partial(np.take, positions, np.searchsorted(ids, seen), axis=0)
-            frame.depth = DepthPoints(load, rigid(rotation, translation * scale), points_file)
+            frame.depth = frame.points = DepthPoints(load, rigid(rotation, translation * scale), points_file)
         frames.append(frame)
     return frames

@@ -84,8 +84,7 @@ def read(path: Path, options: ReadOptions, skipped: Skipped) -> list[Scene]:
     _add_depth_maps(scene, entries, folder, options)
     measured = any(frame.depth for frame in scene.frames)
     models = colmap.find_models(folder) or [folder / name for name in NGP_MODELS if is_model(folder / name)][:1]
-    if models and not measured:
-        _add_colmap_points(scene, models, options)
+    _add_colmap_points(scene, models, options, as_labels=not measured)
     unscaled = bool(models) or any(key in entry for entry in entries.values() for key in UNSCALED_MARKS)
     scene.metric = options.pose_scale != 1 or (measured and not unscaled)
     if not scene.metric:
@@ -201,29 +200,34 @@ def _add_depth_maps(scene: Scene, entries: dict[Path, Entry], folder: Path, opti
         scene.notes.append(f"{len(absent)} of the depth files that it lists are not there, such as {absent[0]}.")
 
 
-def _add_colmap_points(scene: Scene, models: list[Path], options: ReadOptions) -> None:
-    """Label the frames with the sparse points of the COLMAP model that they were converted from."""
-    ours = {frame.image: frame for frame in scene.frames}
+def _add_colmap_points(scene: Scene, models: list[Path], options: ReadOptions, as_labels: bool) -> None:
+    """Give the frames the sparse points of the COLMAP model that they were converted from."""
+    ours, notes = {frame.image: frame for frame in scene.frames}, []
     for model in models:
         try:
             photos = read_photos(model)
             theirs = colmap.read_frames(model, photos, 1.0)
         except UserError as fault:  # the frames themselves are sound, and serve for prediction
-            scene.notes.append(f"the COLMAP model gives no labels: {fault}")
+            notes.append(f"the COLMAP model gives no labels: {fault}")
             continue
-        if any(colmap.dense_map(model, photo.name) for photo in photos):
-            scene.notes.append(f"COLMAP's dense depth maps are not used. For them, give --data {model}.")
-            continue
+        if dense := any(colmap.dense_map(model, photo.name) for photo in photos):
+            notes.append(f"COLMAP's dense depth maps are not used. For them, give --data {model}.")
         shared = [frame for frame in theirs if frame.image in ours]
         # Converters turn, shift and may rescale the world. The guess that they did no more is tested on the poses.
         scale = _relative_scale([ours[frame.image] for frame in shared], shared)
-        if scale is None or any(ours[frame.image].depth for frame in shared):
-            scene.notes.append(f"{model} is not the source of these poses, and is not used. --data can name it.")
+        if scale is None or any(ours[frame.image].depth for frame in shared if as_labels):
+            if not dense:
+                notes.append(f"{model} is not the source of these poses, and is not used. --data can name it.")
             continue
         for frame in colmap.read_frames(model, photos, scale * options.pose_scale):
             if frame.image in ours:
-                ours[frame.image].depth = frame.depth
-        scene.labels = colmap.SPARSE_LABELS
+                ours[frame.image].points = frame.points
+        if as_labels and not dense:
+            for frame in shared:
+                ours[frame.image].depth = ours[frame.image].points
+            scene.labels, scene.sparse = colmap.SPARSE_LABELS, any(frame.depth for frame in scene.frames)
+    if as_labels:
+        scene.notes += notes
 
 
 def _relative_scale(ours: list[Frame], theirs: list[Frame]) -> float | None:
