@@ -119,8 +119,10 @@ def run_part(task: Task, part: Part, steps: int) -> str:
         both = {f"on_{n}": Variant(["--batch_size", n * size], [hooks.one_thread], ranks=n) for n in (1, 2)}
         if torch.cuda.device_count() == 1:
             return "two processes need two GPUs"
-        one, two = measure(task, steps, **both).values()
-        return f"two processes give {2 * one['step'] / two['step']:.2f} x the samples per second"
+        apart = Variant(["--batch_size", 2 * size], [hooks.one_thread, hooks.without_exchange], ranks=2)
+        one, *others = (found["step"] for found in measure(task, steps, **both, apart=apart).values())
+        gain, ceiling = (2 * one / step for step in others)
+        return f"two processes give {gain:.2f} x the samples per second, and {ceiling:.2f} x if they exchange nothing"
     if part == "paper":
         (found,) = measure(task, steps, paper=Variant(["--preset", "paper", "--backbone_weights", "none"])).values()
         rate, memory = found["batch"] / found["step"], found["device"] / 2**30
