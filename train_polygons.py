@@ -22,13 +22,11 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from common import (
-    BaseConfig,
     Run,
     Sampler,
     Totals,
     UserError,
     Weights,
-    added,
     apply_schedule,
     eval_batches,
     launch,
@@ -48,12 +46,13 @@ from tasks.polygons.data.splits import load_data, load_val_scenes, measure_image
 from tasks.polygons.losses import COUPLING_TERMS, TERMS, coupling_losses, field_losses, mask_loss
 from tasks.polygons.metrics import crop_iou, score_baseline, score_tile, summarise_with_baseline
 from tasks.polygons.model.network import FrameFieldNet, ModelConfig
+from tasks.polygons.options import TaskConfig
 from tasks.polygons.pixel_weights import Shares, measure_class_shares, pixel_weights
 from tasks.polygons.predict.export import write_predictions
-from tasks.polygons.predict.inference import TileConfig, predict_maps
+from tasks.polygons.predict.inference import predict_maps
 from tasks.polygons.predict.pictures import prediction_sheet
-from tasks.polygons.predict.polygonize import PolygonizeConfig, polygonize
-from tasks.polygons.predict.predictor import DATA_OPTIONS, PredictConfig, Predictor, trained_imagery
+from tasks.polygons.predict.polygonize import polygonize
+from tasks.polygons.predict.predictor import PredictConfig, Predictor, trained_imagery
 from tasks.vision.backbones import TORCHVISION_WEIGHTS, backbone_facts
 from tasks.vision.card import write_model_card
 from tasks.vision.pretrained import require_backbone
@@ -61,7 +60,8 @@ from tasks.vision.pretrained import require_backbone
 log = logging.getLogger("quartet")
 
 # ---- Options ----
-# Each field is a flag and a YAML key, and its docstring is its help. BaseConfig has those that all scripts share.
+# Each field is a flag and a YAML key, and its docstring is its help. These are the recipe. TaskConfig adds those for
+# reading, predicting and scoring, and its BaseConfig those that all scripts share.
 
 
 @dataclass
@@ -95,16 +95,7 @@ class LossConfig:
 
 
 @dataclass
-class Config(BaseConfig):
-    task = "polygons"
-    free_options = (  # these may change at a resume, as the weights do not depend on them
-        *BaseConfig.free_options,
-        "val_megapixels",
-        *(f"polygonize.{name}" for name in asdict(PolygonizeConfig())),
-        *(f"tiles.{name}" for name in asdict(TileConfig())),
-    )
-    data_options = DATA_OPTIONS  # they describe these files, so `eval` and `predict` on others do not inherit them
-
+class Config(TaskConfig):
     max_steps: int = 2400
     batch_size: int = 8
     learning_rate: float = 2e-3
@@ -118,33 +109,6 @@ class Config(BaseConfig):
     model: ModelConfig = field(default_factory=ModelConfig)
     crops: CropConfig = field(default_factory=CropConfig)
     loss: LossConfig = field(default_factory=LossConfig)
-    tiles: TileConfig = field(default_factory=TileConfig)
-    polygonize: PolygonizeConfig = field(default_factory=PolygonizeConfig)
-    bands: tuple[int, ...] = ()
-    """The bands to read, counted from 1; red, green and blue first suits the pretrained encoder. Default: all."""
-    pixel_size: float | None = None
-    """Metres per pixel that the network works at; images are resampled to it. Default: the training images'."""
-    finest_pixel_size: float = 0.225
-    """The default pixel size is no finer than this. More detail costs time, and a crop would hold less of a house."""
-    image_pixel_size: float | None = None
-    """Metres per pixel of the images that have no georeference."""
-    image_crs: str | None = None
-    """The CRS, such as EPSG:32632, of the images that have a world file and no CRS of their own."""
-    mask_values: tuple[int, ...] = ()
-    """The values that mean building, in masks of several classes. The reader lists those that it finds."""
-    val_megapixels: float = 6.0
-    """In training, a larger validation set is scored on an even sample of this size; 0 for all, as in `eval`."""
-    max_detections: int = 0
-    """AP and AR count only this many of a tile's surest polygons; 0 for all. COCO's rule is 100."""
-    check_images: bool = added(False, before=True)
-    """Open every image of a large COCO set to index it. By default a sample is, and a bad one is skipped when drawn."""
-
-    @staticmethod
-    def present_options(options: dict[str, Any]) -> dict[str, Any]:
-        """An option that is set switches off its rival, unless that is set with it. So a preset uses only one."""
-        rivals: dict[str, Any] = {"val_samples": ("val_megapixels", 0.0), "val_megapixels": ("val_samples", 0)}
-        rivals |= {"crops.zoom": ("crops.zoom_range", None), "crops.jitter": ("crops.colour_jitter", None)}
-        return dict(rivals[name] for name in options if name in rivals) | options
 
     def resolve(self) -> None:
         super().resolve()
@@ -153,10 +117,8 @@ class Config(BaseConfig):
 
     def validate(self) -> None:
         super().validate()
-        self.tiles.validate()
-        self.require_at_least(1e-3, "pixel_size", "image_pixel_size", "crops.zoom_range")
+        self.require_at_least(1e-3, "crops.zoom_range")
         self.require_at_least(0, *(f"loss.{name}" for name in asdict(self.loss) if name != "pixel_weights"))
-        self.require_at_least(0, "finest_pixel_size", "val_megapixels", "max_detections")
         self.require_at_least(0, "crops.jitter", "crops.colour_jitter", "crops.seek_buildings")
         self.require_at_least(1, "crops.zoom")
         self.require_at_least(16, "crops.size")
