@@ -1,4 +1,4 @@
-"""Fusing a scene's depth maps into one coloured point cloud."""
+"""Depth maps as one coloured point cloud, with no check across views."""
 
 from pathlib import Path
 
@@ -8,8 +8,11 @@ from tasks.depth.batch import Batch, Outputs
 from tasks.depth.data.records import Frame
 from tasks.depth.data.views import load_mask, rays
 from tasks.depth.model.network import fused_confidence
+from tasks.depth.predict.depth_views import DepthView
+from tasks.depth.predict.ply import write_ply
 
 MAX_VOXELS = 3_000_000
+VOXELS_PER_DEPTH = 150  # voxels are the scene's typical depth over this
 MAP_COORDINATES = 1e4  # metres; positions beyond this lose too much in float32, so they get an origin
 EDGE_SLOPE, EDGE_PERCENTILE = (
     0.05,
@@ -17,12 +20,17 @@ EDGE_SLOPE, EDGE_PERCENTILE = (
 )  # an edge is steeper than this, in log depth per pixel, and than most of its view
 
 
+def local_origin(position: np.ndarray) -> np.ndarray:
+    """Where the coordinates in a scene's files count from, given a position in it."""
+    return position if np.abs(position).max() > MAP_COORDINATES else np.zeros(3)
+
+
 class PointCloud:
     """Points averaged in voxels. The voxels grow when there are too many, so a long video needs no more memory."""
 
     def __init__(self, voxel: float, origin: np.ndarray) -> None:
         self.voxel = voxel
-        self.origin = origin if np.abs(origin).max() > MAP_COORDINATES else np.zeros(3)
+        self.origin = local_origin(origin)
         self.parts = [np.zeros((0, 7))]  # sums of x y z r g b, and a count
         self.unmerged = 0
 
@@ -38,7 +46,16 @@ class PointCloud:
         keep = trusted & smooth & load_mask(frame, size)
         points = np.dstack([rays(intrinsics, size), np.ones_like(depth)])[keep] * depth[keep, None]
         world = points @ frame.world_from_camera[:3, :3].T + (frame.world_from_camera[:3, 3] - self.origin)
-        self.parts.append(np.column_stack([world, image[keep], np.ones(len(world))]))
+        self._add_points(world, image[keep])
+
+    def add_view(self, view: DepthView) -> None:
+        """Add the more confident half of a view."""
+        usable = view.depth.isfinite()
+        keep = usable & (view.confidence >= view.confidence[usable].median())
+        self._add_points(view.world_points(keep) - self.origin, view.colour[keep].numpy() / 255)
+
+    def _add_points(self, world: np.ndarray, colours: np.ndarray) -> None:
+        self.parts.append(np.column_stack([world, colours, np.ones(len(world))]))
         self.unmerged += len(world)
         if self.unmerged > MAX_VOXELS:
             self._merge()
@@ -59,12 +76,5 @@ class PointCloud:
     def write(self, path: Path) -> int:
         """Write a binary PLY file, and give its number of points."""
         sums = self._merge()
-        vertices = np.zeros(len(sums), [("position", "<f4", 3), ("colour", "u1", 3)])
-        vertices["position"] = sums[:, :3] / sums[:, 6:]
-        vertices["colour"] = (255 * sums[:, 3:6] / sums[:, 6:]).round()
-        header = ["ply", "format binary_little_endian 1.0", "comment origin " + " ".join(map(str, self.origin))]
-        header += [f"element vertex {len(sums)}", *(f"property float {axis}" for axis in "xyz")]
-        header += [*(f"property uchar {colour}" for colour in ("red", "green", "blue")), "end_header", ""]
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes("\n".join(header).encode() + vertices.tobytes())
+        write_ply(path, self.origin, sums[:, :3] / sums[:, 6:], (255 * sums[:, 3:6] / sums[:, 6:]).round())
         return len(sums)

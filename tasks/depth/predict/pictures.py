@@ -1,5 +1,6 @@
 """Pictures of samples, predictions and the pose-noise curve."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from tasks.depth.geometry.warping import colour_errors
 from tasks.vision.images import colourise, picture_grid
 
 PREDICTION_ROWS, LABEL_ROWS = 4, 6
+TILE_PIXELS = 150_000  # a prediction's tiles are shrunk, by a whole factor, to at most this many
 
 
 def _truth_at(depth: Tensor, size: torch.Size) -> Tensor:
@@ -30,22 +32,24 @@ def _paint(depth: Tensor, depth_range: Tensor) -> np.ndarray:
     return colourise(torch.where(depth > 0, depth, torch.nan).log().cpu().numpy(), near, far, "turbo_r")
 
 
-def _views(batch: Batch) -> dict[str, np.ndarray]:
-    images = batch["images"][0, :3].permute(0, 2, 3, 1).cpu().numpy()
+def _views(batch: Batch, step: int = 1) -> dict[str, np.ndarray]:
+    images = F.avg_pool2d(batch["images"][0, :3].cpu(), step, ceil_mode=True).permute(0, 2, 3, 1).numpy()
     return dict(zip(("reference", "source 1", "source 2"), images, strict=False))
 
 
 def prediction_tiles(batch: Batch, outputs: Outputs) -> dict[str, np.ndarray]:
     """The first sample's views, depths, error and gate, by title."""
-    tiles, depth_range = _views(batch), batch["depth_range"][0]
+    step = math.ceil(math.sqrt(outputs["fused"][0].numel() / TILE_PIXELS))
+    tiles, depth_range = _views(batch, step), batch["depth_range"][0]
     for name, depth in (("single", outputs["single"]), ("multi", outputs["multi"]), ("fused", outputs["fused"])):
-        tiles[name] = _paint(depth[0], depth_range)
+        tiles[name] = _paint(depth[0, ::step, ::step], depth_range)
     if "depth" in batch:
-        truth = _truth_at(batch["depth"][0], outputs["fused"].shape[-2:])
-        error = torch.where(truth > 0, (outputs["fused"][0] / truth - 1).abs(), torch.nan)
+        fused = outputs["fused"][0, ::step, ::step]
+        truth = _truth_at(batch["depth"][0], fused.shape)
+        error = torch.where(truth > 0, (fused / truth - 1).abs(), torch.nan)
         tiles["truth"] = _paint(truth, depth_range)
         tiles["error 0-30%"] = colourise(error.cpu().numpy(), 0, 0.3, "viridis")
-    return tiles | {"gate (white: multi)": outputs["gate"][0].cpu().numpy()}
+    return tiles | {"gate (white: multi)": outputs["gate"][0, ::step, ::step].cpu().numpy()}
 
 
 def label_tiles(batch: Batch) -> dict[str, np.ndarray]:
