@@ -156,10 +156,10 @@ def test_the_predictor_takes_options_and_resamples_arrays(trained):
     ("image", "message"),
     [
         ("nowhere.tif", "does not exist"),
-        (ROOT / "docs", "is a folder"),
+        (ROOT / "examples", "holds no images"),
         (np.zeros((1, 3, 32, 32)), "array of numbers"),
         (np.ones((32, 32, 2), np.uint8), "has 2 bands"),
-        (["a.tif", "b.tif"], "one image"),
+        ([np.ones((32, 32, 3), np.uint8)] * 2, "one image"),
     ],
 )
 def test_the_predictor_says_what_is_wrong_with_its_input(trained, image, message):

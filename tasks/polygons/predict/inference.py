@@ -10,15 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common import UserError
+from common import UserError, heartbeat
 from tasks.polygons.data.imagery import Window
-from tasks.polygons.geometry.frame_field import mirror, turn
+from tasks.polygons.geometry.frame_field import INTERIOR, mirror, turn
+from tasks.polygons.geometry.groups import linked_groups
 from tasks.polygons.geometry.lazy import shapely
-from tasks.polygons.geometry.shapes import Shape
+from tasks.polygons.geometry.shapes import NO_POLYGONS, Shape
 from tasks.polygons.predict.polygonize import Buildings, PolygonizeConfig, polygonize
 
-CONTEXT = 64  # px of maps that a building needs above and below it to come out as it would from the whole image
-MAX_BUILDING = 2048  # px; anything taller is cut, so that memory stays bounded
+CONTEXT = 64  # px of maps that a building needs round it to come out as it would from the whole image
+MAX_BUILDING = 2048  # px; anything longer is cut, so that memory stays bounded
+MAX_BLOCK = 768  # px; a longer block of touching buildings is settled house by house
+ACROSS, DOWN = 0, 1
 MIN_TILE = 32  # px
 SNAP = 0.5  # px: a wall this near to that of a settled building is the same wall
 # (mirrored, quarter turns). The half turn comes second: it cancels any shift that the network has learnt.
@@ -75,56 +78,105 @@ def predict_strips(model: nn.Module, read: Reader, shape: Shape, cfg: TileConfig
             weight = np.outer(_depth(bottom - top), _depth(right - left))
             total[:6, :, left:right] += weight * predict_maps(model, *read((left, top, right, bottom)), cfg.views)
             total[6, :, left:right] += weight
+            heartbeat()
         finished, carried = total[:, : next_top - top], total[:, next_top - top :].copy()
         finished[:6] /= finished[6]
         yield finished[:6]
 
 
 def polygonize_strips(strips: Iterable[np.ndarray], shape: Shape, cfg: PolygonizeConfig) -> Buildings:
-    """The buildings of an image whose maps arrive in strips. Only a band of the maps is held at any time.
+    """The buildings of an image whose maps arrive in strips. Only a band of the maps is held at any time."""
+    return all_of(settle_strips(strips, shape, cfg))
 
-    A building is settled once the band shows it whole. One that reaches the band's lower end waits for the next
-    strip, and the band keeps its rows.
-    """
-    band, top = np.zeros((6, 0, shape[1]), np.float32), 0
-    settled, nearby = [], np.empty(0, object)
+
+def settle_strips(strips: Iterable[np.ndarray], shape: Shape, cfg: PolygonizeConfig) -> Iterator[Buildings]:
+    """As `polygonize_strips`, but it gives the buildings as soon as they are settled."""
+    band, front = np.zeros((6, 0, shape[1]), np.float32), Front(DOWN, shape[0], cfg.min_area)
     for strip in strips:
-        seam = top + band.shape[1]
-        band = np.concatenate([band, strip], axis=1)
-        bottom = top + band.shape[1]
-        polygons, scores = polygonize(band, cfg)
-        found = Buildings(shapely.transform(polygons, lambda xy, top=top: np.add(xy, (0, top))), scores)
-        polygons, scores = _fit_around(found, nearby, seam, cfg.min_area)
-
-        _, upper, _, lower = shapely.bounds(polygons).T
-        waits = (lower > bottom - CONTEXT) & (lower - upper < MAX_BUILDING) & (bottom < shape[0])
-        settled.append(Buildings(polygons[~waits], scores[~waits]))
-        next_top = max(top, int(upper[waits].min(initial=bottom - CONTEXT)) - CONTEXT)
-        band, top = band[:, next_top - top :].copy(), next_top
-        nearby = np.append(nearby, polygons[~waits])
-        nearby = nearby[shapely.bounds(nearby)[:, 3] > top]
-    return Buildings(*map(np.concatenate, zip(*settled, strict=True)))
+        band, top = np.concatenate([band, strip], axis=1), front.start
+        front.open(top + band.shape[1])
+        if (band[INTERIOR] > cfg.level).any():
+            yield front.settle(shifted(polygonize(band, cfg), (0, top)))
+        front.close()
+        band = band[:, front.start - top :].copy()
 
 
-def _fit_around(found: Buildings, settled: np.ndarray, seam: int, min_area: float) -> Buildings:
-    """What is new in `found`, with the walls that it shares with settled buildings taken from those."""
-    tree = shapely.STRtree(settled)
-    polygons, scores = [], []
-    for polygon, score in zip(*found, strict=True):
-        if polygon.bounds[3] < seam - 1.5 * CONTEXT:
-            continue  # the last band showed this ground better
-        pieces = [polygon]
-        if len(near := tree.query(polygon, "dwithin", SNAP)):
-            taken = shapely.union_all(settled[near])
-            if (polygon & taken).area > polygon.area / 2 and polygon.bounds[3] <= seam:
-                continue
-            vertices = shapely.extract_unique_points(shapely.multipolygons(settled[near]))
-            snapped = shapely.snap(polygon, vertices, SNAP)
-            rest = shapely.get_parts(shapely.make_valid(snapped, method="structure") - taken)
-            pieces = list(rest[shapely.area(rest) > min_area])
-        polygons += pieces
-        scores += [score] * len(pieces)
-    return Buildings(np.array(polygons, object), np.array(scores))
+class Front:
+    """Keeps buildings whole, and once each, while a window from `start` to `end` moves along an axis.
+
+    A building is settled once a window shows it whole. One near the window's end waits, and the next window starts
+    before it. So does its block, as the walls of neighbours are fitted together.
+    """
+
+    def __init__(self, axis: int, length: int, min_area: float) -> None:
+        self.axis, self.length, self.min_area = axis, length, min_area
+        self.start = self.end = self.seam = 0  # the seam is where the last window ended
+        self.settled: list[np.ndarray] = [NO_POLYGONS]
+        self.waiting: list[np.ndarray] = [NO_POLYGONS]
+
+    def open(self, end: int) -> None:
+        self.seam, self.end = self.end, end
+        settled = np.concatenate(self.settled)
+        self.settled = [settled[self._extent(settled)[1] > self.start]]
+        self.before, self.waited = shapely.STRtree(self.settled[0]), shapely.STRtree(np.concatenate(self.waiting))
+        self.waiting = [NO_POLYGONS]
+
+    def settle(self, found: Buildings) -> Buildings:
+        """Of some buildings in the open window, those that are new and finished."""
+        polygons, scores = self._new(found)
+        waits = self._must_wait(polygons)
+        self.waiting.append(polygons[waits])
+        may_be_seen_again = self._extent(polygons)[1] > self.end - MAX_BUILDING - CONTEXT
+        self.settled.append(polygons[~waits & may_be_seen_again])
+        return Buildings(polygons[~waits], scores[~waits])
+
+    def close(self) -> None:
+        first = self._extent(np.concatenate(self.waiting))[0].min(initial=self.end - CONTEXT)
+        self.start = max(self.start, int(first) - CONTEXT)
+
+    def _extent(self, polygons: np.ndarray) -> np.ndarray:
+        """Where each starts and ends along the axis (2, N)."""
+        return shapely.bounds(polygons).T[self.axis :: 2]
+
+    def _must_wait(self, polygons: np.ndarray) -> np.ndarray:
+        low, high = self._extent(polygons)
+        waits = (high > self.end - CONTEXT) & (high - low < MAX_BUILDING) & (self.end < self.length)
+        if not waits.any():
+            return waits
+        one, other = shapely.STRtree(polygons).query(polygons, "dwithin", SNAP)
+        block = linked_groups(one, other, len(polygons))
+        too_long = block[low < self.end - MAX_BLOCK]
+        return waits | np.isin(block, np.setdiff1d(block[waits], too_long))
+
+    def _new(self, found: Buildings) -> Buildings:
+        """What is not settled yet, with the walls that it shares with settled buildings taken from those."""
+        polygons, scores = [], []
+        for polygon, score, high in zip(*found, self._extent(found.polygons)[1], strict=True):
+            if high < self.seam - 1.5 * CONTEXT and not self._has_waited(polygon):
+                continue  # the last window showed this ground better
+            pieces = [polygon]
+            if len(near := self.before.geometries[self.before.query(polygon, "dwithin", SNAP)]):
+                taken = shapely.union_all(near)
+                if (polygon & taken).area > polygon.area / 2 and high <= self.seam:
+                    continue
+                snapped = shapely.snap(polygon, shapely.extract_unique_points(shapely.multipolygons(near)), SNAP)
+                rest = shapely.get_parts(shapely.make_valid(snapped, method="structure") - taken)
+                pieces = list(rest[shapely.area(rest) > self.min_area])
+            polygons += pieces
+            scores += [score] * len(pieces)
+        return Buildings(np.array(polygons, object), np.array(scores))
+
+    def _has_waited(self, polygon: "shapely.Polygon") -> bool:
+        near = self.waited.geometries[self.waited.query(polygon)]
+        return bool(shapely.area(shapely.intersection(near, polygon)).sum() > polygon.area / 2)
+
+
+def shifted(buildings: Buildings, offset: tuple[int, int]) -> Buildings:
+    return Buildings(shapely.transform(buildings.polygons, lambda xy: xy + offset), buildings.scores)
+
+
+def all_of(batches: Iterable[Buildings]) -> Buildings:
+    return Buildings(*map(np.concatenate, zip((NO_POLYGONS, np.empty(0)), *batches, strict=True)))
 
 
 def _spans(length: int, cfg: TileConfig) -> list[tuple[int, int]]:

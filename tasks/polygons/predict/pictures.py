@@ -1,5 +1,7 @@
 """Pictures of masks, frame fields and polygons."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from PIL import Image, ImageDraw
 from torch import nn
@@ -56,12 +58,18 @@ def crop_sheet(samples: list[dict[str, np.ndarray]]) -> np.ndarray:
 
 def overview(view: View, polygons: np.ndarray) -> np.ndarray:
     """A whole raster of any size under polygons in the file's pixels."""
+    return overview_of_batches(view, [polygons])
+
+
+def overview_of_batches(view: View, batches: Iterable[np.ndarray]) -> np.ndarray:
     zoom = min(2.0, MAX_OVERVIEW / max(view.shape))
     shrink = min(zoom, 1.0)
     height, width = (max(1, round(side * shrink)) for side in view.shape)
     photo = to_picture(view.normalise(*view.raster.read(view.raster.box, (height, width), view.bands)))
-    scaled = shapely.transform(polygons, lambda xy: xy * view.scale * shrink)
-    return draw_polygons(photo, scaled, FOUND_COLOUR, zoom / shrink)
+    canvas = _canvas(photo, zoom / shrink)
+    for polygons in batches:
+        _outline(canvas, shapely.transform(polygons, lambda xy: xy * view.scale * shrink), FOUND_COLOUR, zoom / shrink)
+    return np.asarray(canvas)
 
 
 def draw_labels(tile: Tile) -> np.ndarray:
@@ -70,13 +78,17 @@ def draw_labels(tile: Tile) -> np.ndarray:
 
 def draw_polygons(photo: np.ndarray, polygons: np.ndarray, colour: str, zoom: float) -> np.ndarray:
     canvas = _canvas(photo, zoom)
+    _outline(canvas, polygons, colour, zoom)
+    return np.asarray(canvas)
+
+
+def _outline(canvas: Image.Image, polygons: np.ndarray, colour: str, zoom: float) -> None:
     pen = ImageDraw.Draw(canvas)
     for ring in shapely.get_rings(polygons):
         pen.line((shapely.get_coordinates(ring) * zoom).ravel().tolist(), colour, width=max(1, round(zoom)))
     if zoom > 1:
         for x, y in (shapely.get_coordinates(polygons) * zoom).tolist():
             pen.ellipse((x - 2, y - 2, x + 2, y + 2), "white")
-    return np.asarray(canvas)
 
 
 def draw_field(photo: np.ndarray, maps: np.ndarray, zoom: float, spacing: int = 10) -> np.ndarray:

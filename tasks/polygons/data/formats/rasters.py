@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from common import UserError
-from tasks.polygons.data.formats.bands import RGB, read_bands, sort_bands, undeclared_fill
+from tasks.polygons.data.formats.bands import RGB, read_bands, sample_windows, sort_bands, undeclared_fill
 from tasks.polygons.data.formats.crs import LON_LAT, crs_beside, describe_crs, reproject
 from tasks.polygons.geometry.shapes import Box, Shape
 from tasks.vision.files import IMAGE_SUFFIXES
@@ -62,6 +62,18 @@ class Raster:
     def corners(self) -> np.ndarray:
         height, width = self.shape
         return np.array([(0, 0), (width, 0), (width, height), (0, height)], float)
+
+    def transform_of(self, corner: tuple[float, float] = (0, 0), step: tuple[float, float] = (1, 1)) -> Any:
+        """The Affine of a grid that starts at `corner` and has pixels of size `step`, both (x, y) in these pixels."""
+        from rasterio import Affine
+
+        a, b, _, d, e, _ = self.transform[:6]
+        x, y = self.to_world(np.array([corner]))[0].tolist()
+        return Affine(a * step[0], b * step[1], x, d * step[0], e * step[1], y)
+
+    def sample_windows(self, side: int) -> list[tuple[int, int, int, int]]:
+        """(left, top, right, bottom) of up to 16 windows, spread over the image."""
+        return sample_windows(self.shape, side)
 
     def assuming(self, crs: Any = None, pixel_size: float | None = None) -> "Raster":
         """With this CRS and these metres per pixel, unless the file states its own."""
