@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from common import UserError
-from tasks.polygons.data.formats.bands import RGB, sample_windows
+from tasks.polygons.data.formats.bands import RGB
 from tasks.polygons.data.formats.rasters import Raster
 from tasks.polygons.geometry.lazy import shapely
 from tasks.polygons.geometry.shapes import Shape
@@ -114,7 +114,7 @@ class View:
     def __init__(self, raster: Raster, imagery: Imagery) -> None:
         self.raster = raster
         self.bands = imagery.bands_of(raster)
-        self.shape = _resampled_shape(raster, imagery.pixel_size)
+        self.shape = resampled_shape(raster, imagery.pixel_size)
         self.read_whole = raster.is_photo or self.shape[0] * self.shape[1] <= SMALL_PIXELS
         self.scale = np.divide(self.shape, raster.shape)[::-1]  # x, y
         if (raster.dtype == "uint8") != (imagery.dtype == "uint8") or raster.dtype[0] != imagery.dtype[0]:
@@ -202,7 +202,7 @@ def _starts_with_rgb(raster: Raster) -> bool:
     return set(RGB) <= set(raster.band_names)
 
 
-def _resampled_shape(raster: Raster, pixel_size: float | None) -> Shape:
+def resampled_shape(raster: Raster, pixel_size: float | None) -> Shape:
     if raster.pixel_size is None:
         if pixel_size:
             warn_once(
@@ -235,7 +235,7 @@ def resampled_shapes(shapes: np.ndarray, scales: np.ndarray) -> np.ndarray:
 def _some_values(raster: Raster, bands: tuple[int, ...], side: int = 128) -> np.ndarray:
     """Valid pixels (bands, N) from a grid of up to 16 windows. An unreadable file is left to the loader to report."""
     values = [np.empty((len(bands), 0))]
-    for left, top, right, bottom in sample_windows(raster.shape, side):
+    for left, top, right, bottom in raster.sample_windows(side):
         try:
             pixels, valid = raster.read((left, top, right, bottom), (bottom - top, right - left), bands)
         except UserError:
