@@ -149,6 +149,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "tiles": {"size": 1024, "overlap": 200, "views": 1},
         "polygonize": {"fit": "published", "simplify": "published", "tolerance": 1.0},
         "finest_pixel_size": 0.0,
+        "mosaic": False,
         "val_samples": 1000,
         "max_detections": 100,
         "epochs": 47,

@@ -1,12 +1,16 @@
 """The options that are no part of the recipe: how to read the files, how to predict and what to score."""
 
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from common import BaseConfig, added
+from tasks.polygons.data.formats.selection import LabelConfig
+from tasks.polygons.data.formats.tile_names import TileScheme
 from tasks.polygons.predict.inference import TileConfig
 from tasks.polygons.predict.polygonize import PolygonizeConfig
 from tasks.polygons.predict.predictor import DATA_OPTIONS
+from tasks.polygons.predict.selection import OutputConfig
 
 
 @dataclass
@@ -17,11 +21,22 @@ class TaskConfig(BaseConfig):
         "val_megapixels",
         *(f"polygonize.{name}" for name in asdict(PolygonizeConfig())),
         *(f"tiles.{name}" for name in asdict(TileConfig())),
+        *(f"output.{name}" for name in asdict(OutputConfig())),
     )
-    data_options = DATA_OPTIONS  # they describe these files, so `eval` and `predict` on others do not inherit them
+    # These describe the training files, so `eval` and `predict` on others do not inherit them.
+    data_options = (*DATA_OPTIONS, "labels")
+    input_options = (*BaseConfig.input_options, "area")
 
     tiles: TileConfig = field(default_factory=TileConfig)
     polygonize: PolygonizeConfig = field(default_factory=PolygonizeConfig)
+    output: OutputConfig = field(default_factory=OutputConfig)
+    labels: LabelConfig = field(default_factory=LabelConfig)
+    area: Path | None = None
+    """A vector file of where the labels are complete; other ground is not used. In `predict`: where to predict."""
+    mosaic: bool = added(True, before=False)
+    """Train on georeferenced files that adjoin or overlap as one image, so that crops go across their seams."""
+    tile_names: TileScheme = added("xyz", before="off")  # noqa: RUF009
+    """How files named as map tiles (z/x/y.png, OAM-x-y-z.png) are georeferenced. TMS counts rows from the south."""
     bands: tuple[int, ...] = ()
     """The bands to read, counted from 1; red, green and blue first suits the pretrained encoder. Default: all."""
     pixel_size: float | None = None
@@ -50,6 +65,8 @@ class TaskConfig(BaseConfig):
 
     def validate(self) -> None:
         super().validate()
+        if self.mode == "predict" and self.given_options and "area" not in self.given_options:
+            self.area = None  # the unmapped rest of the training images is what people most want predicted
         self.tiles.validate()
         self.require_at_least(1e-3, "pixel_size", "image_pixel_size")
         self.require_at_least(0, "finest_pixel_size", "val_megapixels", "max_detections")

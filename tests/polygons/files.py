@@ -6,7 +6,7 @@ import numpy as np
 import shapely
 from PIL import Image
 from shapely import box
-from shapely.geometry import mapping
+from shapely.geometry import mapping, shape
 
 from tasks.polygons.data.demo import CRS, ORIGIN, PIXEL_SIZE
 from tasks.polygons.data.formats.crs import reproject
@@ -57,3 +57,14 @@ def outlines(scene):
 
 def areas(scene):
     return sorted(shapely.area(outlines(scene)).round().tolist())
+
+
+def write_layer(path, polygons, crs=CRS, layer=None, geometry="Polygon", driver=None, encoding=None, **fields):
+    """Polygons in the pixels of `write_geotiff`'s default raster as a file of a GIS, with a list for each field."""
+    import pyogrio
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    stored = np.array([shape(on_the_ground(polygon, crs)).wkb for polygon in polygons], object)
+    columns = [np.array(values, object) for values in fields.values()]
+    options = {"layer": layer, "driver": driver, "geometry_type": geometry, "crs": crs, "encoding": encoding}
+    pyogrio.raw.write(path, stored, columns, list(fields), **options)

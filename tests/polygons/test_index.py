@@ -15,7 +15,7 @@ from common import UserError
 from tasks.polygons.data import index, records, splits
 from tasks.polygons.data.dataset import CropConfig, Crops, Tiles
 from tasks.polygons.data.demo import ORIGIN, PIXEL_SIZE, write_geotiff
-from tasks.polygons.data.formats import coco, geojson, pairing
+from tasks.polygons.data.formats import coco, pairing, placement
 from tasks.polygons.data.splits import hold_out, load_data, measure_imagery, read_scenes
 from tests.polygons.files import areas, flat, on_the_ground, outlines, painted, write_labels, write_photo
 from tests.polygons.shapes import COURTYARD, HOUSE
@@ -156,8 +156,8 @@ def test_label_files_with_other_names_are_laid_only_over_the_images_near_them(tm
     for number, letter in enumerate("kjihgfedcba"):  # the last image has none
         house = box(10, 200 * number + 10, 30 + number, 200 * number + 20)
         write_labels(tmp_path / f"{letter}.geojson", [on_the_ground(house)])
-    laid, over = [], geojson.GeoJson.over
-    monkeypatch.setattr(geojson.GeoJson, "over", lambda self, raster: laid.append(raster) or over(self, raster))
+    laid, over = [], placement.MapFile.over
+    monkeypatch.setattr(placement.MapFile, "over", lambda self, raster: laid.append(raster) or over(self, raster))
     scenes = read_scenes([tmp_path], Config())
     assert list(map(areas, scenes)) == [[200 + 10 * number] for number in range(11)] + [[]]
     assert len(laid) == 2 * 11

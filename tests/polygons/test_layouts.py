@@ -101,7 +101,7 @@ def test_unused_labels_and_unlabelled_images_are_named(tmp_path, warnings):
         assert words in warnings.text
 
 
-@pytest.mark.parametrize("name", ["b.gpkg", "b.SHP", "b.kml", "esri.json"])
+@pytest.mark.parametrize("name", ["b.gml", "b.DXF", "b.parquet", "esri.json"])
 def test_other_vector_formats_are_refused_with_the_command_that_converts_them(tmp_path, name):
     write_geotiff(tmp_path / "a.tif", painted(HOUSE))
     (tmp_path / name).write_text('{"spatialReference": {"wkid": 3857}, "features": []}')

@@ -13,7 +13,7 @@ from tasks.polygons.data.imagery import Imagery, View, Window
 from tasks.polygons.data.records import Scene
 from tasks.polygons.data.targets import draw_gaps, draw_published_weights, draw_targets
 from tasks.polygons.geometry.lazy import shapely
-from tasks.polygons.geometry.segments import Segments, coverage, mean_inside, ranges
+from tasks.polygons.geometry.segments import Segments, coverage, mean_inside
 from tasks.polygons.geometry.shapes import Box, clip
 
 SEEK_TRIES = 8
@@ -54,11 +54,8 @@ class Crops:
         self.scenes, self.cfg, self.with_gaps, self.published_weights = scenes, cfg, with_gaps, published_weights
         self.ground = Ground(scenes, imagery, whole_if_they_fit=True)
         self.regions, self.views = self.ground.regions, Views(self.ground)
-        self.counts = np.ceil(window_areas(self.regions) / cfg.size**2).clip(min=1).astype(int)  # samples of each scene
+        self.counts = np.ceil(self.ground.areas / cfg.size**2).clip(min=1).astype(int)  # samples of each scene
         self.ends = self.counts.cumsum()
-        steps = np.arange(cfg.size, dtype=np.float32) + 0.5 - cfg.size / 2
-        self.offsets = steps + 1j * steps[:, None]  # of a crop's pixels from its centre
-        self.mirrored_offsets = self.offsets[:, ::-1].copy()
 
     def __len__(self) -> int:
         return int(self.ends[-1])
@@ -75,7 +72,7 @@ class Crops:
         turn = zoom * np.exp(2j * np.pi * rng.random())
         tries = SEEK_TRIES if rng.random() < self.cfg.seek_buildings else 1
         for _ in range(tries):
-            centre, window = _place(self.regions[number], turn * size, rng)
+            centre, window = _place(self.ground, number, turn * size, rng)
             polygons = _buildings(scene, view, window)
             if (
                 tries == 1
@@ -87,22 +84,19 @@ class Crops:
         sides = Segments.of(polygons)
         is_wall = ~sides.along_border(view.shape)
         start, end = ((points - centre) / turn + size * (0.5 + 0.5j) for points in (sides.start, sides.end))
-        offsets = self.offsets
+        steps = np.arange(size) + 0.5 - size / 2  # of a crop's rows and columns from its centre
+        down, across = centre + turn * 1j * steps, turn * steps
         if rng.random() < 0.5:  # mirror
-            offsets = self.mirrored_offsets
-            start, end = size - start.conj(), size - end.conj()
-        points = complex(turn) * offsets
-        points += complex(centre)
-        colours, valid = warp(pixels, has_data, window, points)
+            across, start, end = -across, size - start.conj(), size - end.conj()
+        image, on_data = warp(pixels, has_data, window, down, across)
+        colours, valid = image.reshape(len(image), -1), on_data.astype(np.float32)
         if self.cfg.colour_jitter:
-            colours = published_jitter(colours, self.cfg.colour_jitter, rng)
+            image = published_jitter(colours, self.cfg.colour_jitter, rng).reshape(image.shape)
         else:
-            colours = jitter(colours, self.cfg.jitter, rng)
-        image = np.zeros((len(colours), size, size), np.float32)
-        for band, values in zip(image, colours, strict=True):
-            band[valid] = values
+            image = jitter(colours, self.cfg.jitter, rng).reshape(image.shape)
+        image *= valid
         targets = _targets(Segments(start, end, sides.owner), is_wall, size, self.with_gaps, self.published_weights)
-        return targets | {"image": image, "valid": valid.astype(np.float32)}
+        return targets | {"image": image, "valid": valid}
 
     def plain_sample(self, index: int) -> Sample:
         """The crop at `place(index)`, as it is."""
@@ -116,7 +110,7 @@ class Crops:
         """A scene's number and a window on it. A scene's indices are spread over a grid of crops."""
         number = self._scene_number(index)
         share = (index - self.ends[number] + self.counts[number]) / self.counts[number]
-        return number, _grid_cell(tuple(self.regions[number].tolist()), self.cfg.size, share)
+        return number, self.ground.cell(number, tuple(self.regions[number].tolist()), self.cfg.size, share)
 
     def files(self, index: int) -> list[Path]:
         """The image that a sample is cut from, and then its label files."""
@@ -158,9 +152,9 @@ class Tiles:
 
     def __init__(self, scenes: Sequence[Scene], imagery: Imagery, size: int, megapixels: float = 0) -> None:
         ground = Ground(scenes, imagery)
-        self.windows = self.all_windows = Places(ground, *_tiled(ground.regions, size))
+        self.windows = self.all_windows = ground.tiles(size)
         if megapixels:
-            self.windows = self.all_windows[:: math.ceil(window_areas(ground.regions).sum() / (megapixels * 1e6))]
+            self.windows = self.all_windows[:: math.ceil(window_areas(self.windows.windows).sum() / (megapixels * 1e6))]
 
     @classmethod
     def of(cls, crops: Crops, indices: Sequence[int]) -> "Tiles":
@@ -183,7 +177,8 @@ class Tiles:
         for position in (np.arange(count) + 0.5) / count * ends[-1]:  # in px², along all the tiles in a row
             tile = int(np.searchsorted(ends, position, side="right"))
             share = 1 - (ends[tile] - position) / areas[tile]
-            cells.append((int(tiles.numbers[tile]), _grid_cell(tuple(tiles.windows[tile].tolist()), size, share)))
+            number = int(tiles.numbers[tile])
+            cells.append((number, tiles.ground.cell(number, tuple(tiles.windows[tile].tolist()), size, share)))
         return PlainCrops(Places.listed(tiles.ground, list(dict.fromkeys(cells))), size, with_gaps, published_weights)
 
     def __len__(self) -> int:
@@ -191,7 +186,10 @@ class Tiles:
 
     def sample(self, index: int, rng: np.random.Generator | None = None) -> Tile:
         scene, view, window = self.windows[index]
-        polygons = shapely.transform(clip(_buildings(scene, view, window), window), lambda xy: xy - window[:2])
+        polygons = _buildings(scene, view, window)
+        if patch := self.windows.ground.patches.get(int(self.windows.numbers[index])):
+            polygons = shapely.get_parts(shapely.intersection(polygons, patch.ground))  # as the predictions are cut
+        polygons = shapely.transform(clip(polygons, window), lambda xy: xy - window[:2])
         image, valid = _read(self.windows[index])
         if not valid.all():
             polygons = polygons[mean_inside(polygons, valid) > 0.5]
@@ -223,25 +221,6 @@ def _targets(sides: Segments, is_wall: np.ndarray, size: int, with_gaps: bool, p
     return targets
 
 
-def _grid_cell(region: Window, size: int, share: float) -> Window:
-    """Of the crops that cover a region, row after row, the one that lies this share of the way through."""
-    left, top, right, bottom = region
-    rows, cols = math.ceil((bottom - top) / size), math.ceil((right - left) / size)
-    row, col = divmod(min(int(share * rows * cols + 1e-9), rows * cols - 1), cols)
-    x, y = min(left + (col + 1) * size, right), min(top + (row + 1) * size, bottom)  # the last ones are moved back
-    return max(x - size, left), max(y - size, top), x, y
-
-
-def _tiled(regions: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The fewest equal windows of at most `size` a side that fill each region, row after row, and whose each is."""
-    corner, extent = regions[:, :2], regions[:, 2:] - regions[:, :2]
-    counts = -(-extent // size)  # of columns and rows
-    number, tile = ranges(np.zeros(len(regions)), counts.prod(axis=1))
-    row, col = np.divmod(tile, counts[number, 0])
-    cell, step = np.column_stack([col, row]), (extent / counts)[number]
-    return number, np.rint(np.hstack([cell * step + corner[number], (cell + 1) * step + corner[number]])).astype(int)
-
-
 def _file_box(view: View, window: Window) -> Box:
     (left, top, right, bottom), (x, y) = window, view.scale.tolist()
     return left / x, top / y, right / x, bottom / y
@@ -251,7 +230,7 @@ def _read(place: Place) -> tuple[np.ndarray, np.ndarray]:
     """As `View.read`, with the ground that the labels leave out as nodata too."""
     scene, view, window = place
     image, valid = view.read(window)
-    if scene.labels and len(unlabelled := scene.labels.unlabelled(_file_box(view, window))):
+    if len(unlabelled := scene.unlabelled(_file_box(view, window))):
         unlabelled = shapely.transform(unlabelled, lambda xy: xy * view.scale - window[:2])
         valid = valid & (coverage(Segments.of(unlabelled), valid.shape) < 0.5)
         image = image * valid
@@ -264,11 +243,10 @@ def _buildings(scene: Scene, view: View, window: Window) -> np.ndarray:
     return polygons if view.shape == scene.raster.shape else shapely.transform(polygons, lambda xy: xy * view.scale)
 
 
-def _place(region: np.ndarray, side: complex, rng: np.random.Generator) -> tuple[complex, Window]:
-    """A random centre for a square with this side vector, and the part of the region that the square can touch."""
-    low, high = region[:2], region[2:]
-    inset = np.minimum(INSET * abs(side), (high - low) / 2)
-    centre = low + inset + rng.random(2) * (high - low - 2 * inset)
+def _place(ground: Ground, number: int, side: complex, rng: np.random.Generator) -> tuple[complex, Window]:
+    """A random centre for a square with this side vector, and the part of the scene that the square can touch."""
+    low, high = ground.regions[number].reshape(2, 2)
+    centre = ground.centre(number, INSET * abs(side), rng)
     reach = (abs(side.real) + abs(side.imag)) / 2 + WALL_REACH
     left, top = np.maximum(centre - reach, low).astype(int).tolist()
     right, bottom = np.minimum(centre + reach + 1, high).astype(int).tolist()

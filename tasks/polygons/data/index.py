@@ -6,7 +6,7 @@ Its tables are `scenes`, `masks`, `buildings` (each image's in a row) and `files
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from operator import attrgetter
 from pathlib import Path
@@ -14,15 +14,20 @@ from typing import Any
 
 import numpy as np
 
+from tasks.polygons.data.area import within_area
 from tasks.polygons.data.cleaning import flattened
 from tasks.polygons.data.formats.layouts import MASK_FOLDERS, find_scenes
 from tasks.polygons.data.formats.masks import MaskOutlines
+from tasks.polygons.data.formats.ogr import sidecars
 from tasks.polygons.data.formats.rasters import Raster
-from tasks.polygons.data.records import Job, Notes, Outlines, Reader, Scene
+from tasks.polygons.data.formats.selection import LabelConfig
+from tasks.polygons.data.formats.tile_names import TileScheme
+from tasks.polygons.data.records import PLAIN_READER, Job, Notes, Outlines, Reader, Scene
 from tasks.polygons.geometry.lazy import shapely
 from tasks.polygons.geometry.shapes import Box
 from tasks.vision.files import require_path
 from tasks.vision.index import Columns, Index, Rows, Scan, Table, indexed
+from tasks.vision.stamps import file_digest
 
 PART = 256  # images in one job of the build
 # What many rasters have in common, and is stored once for them all.
@@ -35,6 +40,24 @@ class ReadOptions:
     crs: str | None = None
     mask_values: tuple[int, ...] = ()
     opens_all: bool = False
+    labels: LabelConfig = field(default_factory=LabelConfig)
+    tile_names: TileScheme = "off"
+    area: Path | None = None
+    area_may_miss: bool = False  # a set that the area does not meet is then kept whole
+
+    def read(self, paths: Sequence[Path], need_labels: bool = True, reader: Reader = PLAIN_READER) -> list[Scene]:
+        scenes = find_scenes(
+            paths,
+            need_labels,
+            pixel_size=self.pixel_size,
+            crs=self.crs,
+            mask_values=self.mask_values,
+            reader=reader,
+            labels=self.labels,
+            area=self.area,
+            tile_names=self.tile_names,
+        )
+        return within_area(scenes, self.area, paths[0], self.area_may_miss) if self.area and need_labels else scenes
 
 
 def index_scenes(paths: Sequence[Path], options: ReadOptions) -> Index:
@@ -42,10 +65,19 @@ def index_scenes(paths: Sequence[Path], options: ReadOptions) -> Index:
 
     def build(scan: Scan) -> dict[str, Any]:
         reader = _Indexer(scan, options.opens_all)
-        return reader.store(find_scenes(paths, True, options.pixel_size, options.crs, options.mask_values, reader))
+        return reader.store(options.read(paths, reader=reader))
 
     named_as_masks = [require_path(path).name.lower() in MASK_FOLDERS for path in paths]
-    return indexed("polygons", paths, [options, named_as_masks], build)
+    return indexed("polygons", paths, [options, named_as_masks, _beyond(paths, options.area)], build)
+
+
+def _beyond(paths: Sequence[Path], area: Path | None) -> list[Any]:
+    """What else the readers go by: the area, the sidecars of named files, and the folders of a z/x/y tile."""
+    files = [file for path in paths if path.is_file() for file in sidecars(path)]
+    if area:
+        files += sorted(area.iterdir()) if area.is_dir() else [require_path(area), *sidecars(area)]
+    numbered = [name for path in paths for name in path.absolute().parts[-3:] if name.isdecimal()]
+    return [[file_digest(file.name, file) for file in files], numbered]
 
 
 def scenes_in(index: Index, rows: tuple[float, float] = (0.0, 1.0)) -> Rows[Scene]:
@@ -62,7 +94,8 @@ def scenes_in(index: Index, rows: tuple[float, float] = (0.0, 1.0)) -> Rows[Scen
             first, stop = row["buildings"].tolist()
             labels = StoredOutlines(index["buildings"], first, stop, files)
         image_id, category_id = json.loads(row["ids"])
-        return Scene(_raster(row, kinds[row["kind"]]), labels, image_id, category_id, rows)
+        area = shapely.from_wkb(row["area"]) if row["has_area"] else None
+        return Scene(_raster(row, kinds[row["kind"]]), labels, image_id, category_id, rows, area)
 
     table = index["scenes"]
     return Rows(Table(table.columns | {"rows": np.broadcast_to(rows, (len(table), 2))}), make)
@@ -173,6 +206,8 @@ class _Indexer(Reader):
             {
                 **_raster_columns([scene.raster for scene in scenes], kinds),
                 "ids": [json.dumps([scene.image_id, scene.category_id]) for scene in scenes],
+                "has_area": np.array([scene.area is not None for scene in scenes]),
+                "area": [None if scene.area is None else scene.area.wkb for scene in scenes],
                 "mask": np.where(is_mask, is_mask.cumsum() - 1, -1),
                 "buildings": np.array([(one.first, one.stop) if one else (0, 0) for one in outlines]),
                 "files": [numbered(one.files if one else ()) for one in outlines],

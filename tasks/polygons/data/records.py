@@ -1,8 +1,10 @@
 """What every reader gives: scenes, each an image with the outlines of its buildings."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
@@ -34,7 +36,43 @@ class Scene:
     labels: Labels | None = None
     image_id: int | str | None = None  # COCO's
     category_id: int = 1
-    rows: tuple[float, float] = (0.0, 1.0)  # the part in use, as shares of the height
+    rows: tuple[float, float] = (0.0, 1.0)  # the part in use, as shares of the height or else of the `area`
+    area: Any = None  # a (Multi)Polygon in the image's pixels, if only a part of the image is labelled ground
+
+    @cached_property
+    def in_use(self) -> Any:
+        """The `rows` of the `area`, if there is one."""
+        return None if self.area is None else rows_of(self.area, *self.rows)
+
+    def unlabelled(self, box: Box) -> np.ndarray:
+        """The ground in `box` that is neither learnt nor scored, as polygons."""
+        found = self.labels.unlabelled(box) if self.labels else NO_POLYGONS
+        if self.area is None or self.in_use.covers(frame := shapely.box(*box)):
+            return found
+        return np.concatenate([found, shapely.get_parts(frame - self.in_use)])
+
+
+def rows_of(ground: "shapely.Geometry", first: float, stop: float) -> "shapely.Geometry":
+    """The strip of whole rows between the lines that have these shares of the ground above them."""
+    left, top, right, bottom = ground.bounds
+    lines = range(math.floor(top), math.ceil(bottom) + 1)
+
+    def line(share: float) -> int:
+        above = partial(shapely.clip_by_rect, ground, left - 1, top - 2, right + 1)
+        number = bisect_left(lines, share * ground.area, key=lambda y: above(y).area)
+        return lines[min(max(number, 1), len(lines) - 2)]  # so that neither side is empty
+
+    if (first, stop) != (0, 1):
+        strip = shapely.box(left, line(first) if first > 0 else top, right, line(stop) if stop < 1 else bottom)
+        ground = polygons_in(ground & strip)
+    shapely.prepare(ground)
+    return ground
+
+
+def polygons_in(geometry: "shapely.Geometry") -> "shapely.MultiPolygon":
+    """Less the lines and points that an intersection leaves where two outlines touch."""
+    parts = shapely.get_parts(geometry)
+    return shapely.MultiPolygon(parts[shapely.area(parts) > 0].tolist())
 
 
 class Outlines:

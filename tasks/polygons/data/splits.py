@@ -2,6 +2,7 @@
 
 import logging
 import re
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,15 +11,20 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from common import UserError
+from tasks.polygons.data.area import ground_in_use
 from tasks.polygons.data.demo import demo_folder
-from tasks.polygons.data.formats.layouts import find_scenes, real_paths
+from tasks.polygons.data.formats.layouts import real_paths
+from tasks.polygons.data.formats.mosaic import groups_of, repeats
+from tasks.polygons.data.formats.ogr import GIS_SUFFIXES
+from tasks.polygons.data.formats.selection import LabelConfig
 from tasks.polygons.data.ground import Headers
 from tasks.polygons.data.imagery import MEASURED_IMAGES, Imagery, median_pixel_size
 from tasks.polygons.data.index import ReadOptions, index_scenes, scenes_in
 from tasks.polygons.data.records import Scene, any_building
+from tasks.polygons.data.towns import join_scenes
 from tasks.polygons.geometry.lazy import shapely
 from tasks.vision.files import list_folders
-from tasks.vision.index import Index, Scan, indexed
+from tasks.vision.index import Index, Rows, Scan, indexed
 
 log = logging.getLogger("quartet")
 
@@ -55,12 +61,13 @@ class Split(NamedTuple):
 
 def read_scenes(paths: Sequence[Path], cfg: DataOptions, need_labels: bool = True) -> list[Scene]:
     """Straight from the files, for what goes through them only once."""
-    return find_scenes(paths, need_labels, cfg.image_pixel_size, cfg.image_crs, cfg.mask_values)
+    return _read_options(cfg).read(paths, need_labels)
 
 
 def load_val_scenes(cfg: DataOptions, lazy: bool = False) -> dict[str, Sequence[Scene]]:
     """The scenes of each set in --val_data, as `load_data` gives them."""
-    return {name: scenes_in(index) if lazy else list(scenes_in(index)) for name, index in _val_indexes(cfg).items()}
+    val_scenes = {name: _joined(scenes_in(index), index, cfg) for name, index in _val_indexes(cfg).items()}
+    return val_scenes if lazy else {name: list(part) for name, part in val_scenes.items()}
 
 
 def load_data(cfg: DataOptions, lazy: bool = False) -> tuple[Sequence[Scene], dict[str, Sequence[Scene]]]:
@@ -88,24 +95,66 @@ def _open_data(cfg: DataOptions) -> tuple[Sequence[Scene], dict[str, Sequence[Sc
         raise UserError("The training labels hold no building. Check that --data has the right label files.")
     if cfg.val_paths:
         val_indexes = _val_indexes(cfg)
-        val_scenes: dict[str, Sequence[Scene]] = {name: scenes_in(found) for name, found in val_indexes.items()}
         roots, indexes = [*train_parts, *_val_parts(cfg).values()], [index, *val_indexes.values()]
-        split = _stored(roots, indexes, lambda: Split(_not_among(scenes, *val_scenes.values()), []))
-        return scenes.take(split.train), val_scenes
+        split = _stored(roots, indexes, lambda: Split(_not_among(scenes, *map(scenes_in, val_indexes.values())), []))
+        val_scenes = {name: _joined(scenes_in(found), found, cfg) for name, found in val_indexes.items()}
+        return _joined(scenes.take(split.train), index, cfg, for_training=True), val_scenes
     if val_parts := [val_part for _, val_part in splits if val_part]:
         log.info(f"Validating on the data's own split: {', '.join(map(str, val_parts))}")
-        labels = [path for path in paths if path.suffix.lower() == ".geojson"]
-        return scenes, {"val": scenes_in(_index([*val_parts, *labels], cfg))}
-    split = _stored(train_parts, [index], lambda: _choose_held_out(scenes))
+        labels = [path for path in paths if path.suffix.lower() in (".geojson", *GIS_SUFFIXES)]
+        found = _index([*val_parts, *labels], cfg, area_may_miss=True)
+        return _joined(scenes, index, cfg, for_training=True), {"val": _joined(scenes_in(found), found, cfg)}
+    joins = getattr(cfg, "mosaic", False)
+    split = _stored(train_parts, [index], lambda: _choose_held_out(scenes, joins), joins)
     log.info(f"Holding out {split.description} for validation. --val_data names another set.")
+    if split.by_rows and (towns := _joined(scenes, index, cfg, for_training=True)) is not scenes:
+        return [replace(s, rows=OTHER_ROWS) for s in towns], {"val": [replace(s, rows=TOP_ROWS) for s in towns]}
     if split.by_rows:
         return scenes_in(index, OTHER_ROWS), {"val": scenes_in(index, TOP_ROWS)}
-    return scenes.take(split.train), {"val": scenes.take(split.val)}
+    val = _joined(scenes.take(split.val), index, cfg)
+    return _joined(scenes.take(split.train), index, cfg, for_training=True), {"val": val}
 
 
-def _index(paths: Sequence[Path], cfg: DataOptions) -> Index:
-    opens_all = getattr(cfg, "check_images", True)  # a copy of an older script has no such option
-    return index_scenes(paths, ReadOptions(cfg.image_pixel_size, cfg.image_crs, cfg.mask_values, opens_all))
+def _joined(scenes: Rows[Scene], index: Index, cfg: DataOptions, for_training: bool = False) -> Sequence[Scene]:
+    """Some scenes of an index, with those that overlap as one mosaic. In training, those that adjoin are joined too."""
+    if not getattr(cfg, "mosaic", False) or index["scenes"]["transform"].present()[scenes.numbers].sum() < 2:
+        return scenes
+
+    def build(scan: Scan) -> None:
+        rasters = [scene.raster for scene in scenes]
+        is_repeat = np.array(repeats(rasters))  # such as a second date of one place, which a mosaic would hide
+        own = np.flatnonzero(~is_repeat)
+        groups = [own[group] for group in groups_of([rasters[n] for n in own], overlapping_only=not for_training)]
+        groups += list(np.flatnonzero(is_repeat)[:, None])
+        scan.add("groups", {"size": np.array(list(map(len, groups)))})
+        scan.add("members", {"scene": np.concatenate(groups)})
+        if mosaics := [group for group in groups if len(group) > 1]:
+            kind = "training" if for_training else "validation"
+            log.info(f"{sum(map(len, mosaics))} {kind} images are joined into {len(mosaics)} mosaics.")
+
+    settings = [index.id, zlib.crc32(np.array(scenes.numbers, np.int64).tobytes()), for_training]
+    stored = indexed("polygons/towns", scenes[0].raster.path, settings, build)
+    if len(stored["groups"]) == len(scenes):
+        return scenes
+    groups = np.split(stored["members"]["scene"], stored["groups"]["size"].cumsum()[:-1])
+    return join_scenes(list(scenes), [group.tolist() for group in groups])
+
+
+def _read_options(cfg: DataOptions) -> ReadOptions:
+    return ReadOptions(
+        cfg.image_pixel_size,
+        cfg.image_crs,
+        cfg.mask_values,
+        opens_all=getattr(cfg, "check_images", True),  # a copy of an older script lacks the later options
+        labels=getattr(cfg, "labels", LabelConfig()),
+        tile_names=getattr(cfg, "tile_names", "off"),
+        area=getattr(cfg, "area", None),
+    )
+
+
+def _index(paths: Sequence[Path], cfg: DataOptions, area_may_miss: bool = False) -> Index:
+    options = _read_options(cfg)
+    return index_scenes(paths, replace(options, area_may_miss=area_may_miss and options.area is not None))
 
 
 def _val_parts(cfg: DataOptions) -> dict[str, Path]:
@@ -113,10 +162,12 @@ def _val_parts(cfg: DataOptions) -> dict[str, Path]:
 
 
 def _val_indexes(cfg: DataOptions) -> dict[str, Index]:
-    return {name: _index([part], cfg) for name, part in _val_parts(cfg).items()}
+    """An area that was given to score just these sets applies to them, however little of them it holds."""
+    is_for_them = "area" in getattr(cfg, "given_options", ()) and set(cfg.data) <= set(cfg.val_paths.values())
+    return {name: _index([part], cfg, area_may_miss=not is_for_them) for name, part in _val_parts(cfg).items()}
 
 
-def _stored(roots: list[Path], indexes: list[Index], choose: Callable[[], Split]) -> Split:
+def _stored(roots: list[Path], indexes: list[Index], choose: Callable[[], Split], settings: object = None) -> Split:
     """A split takes a look at every scene, so it is an index too. `indexes` are those of the data at `roots`."""
 
     def build(scan: Scan) -> tuple[str, bool]:
@@ -125,7 +176,7 @@ def _stored(roots: list[Path], indexes: list[Index], choose: Callable[[], Split]
         scan.add("val", {"scene": np.array(split.val, np.int32)})
         return split.description, split.by_rows
 
-    stored = indexed("polygons/split", roots, [index.id for index in indexes], build)
+    stored = indexed("polygons/split", roots, [settings, *(index.id for index in indexes)], build)
     return Split(stored["train"]["scene"], stored["val"]["scene"], *stored.facts)
 
 
@@ -155,26 +206,39 @@ def hold_out(scenes: Sequence[Scene]) -> tuple[list[Scene], list[Scene], str]:
     return train, val, split.description
 
 
-def _choose_held_out(scenes: Sequence[Scene]) -> Split:
+def _choose_held_out(scenes: Sequence[Scene], joins: bool = False) -> Split:
+    """With `joins`, images that overlap become one mosaic before any rows are held out."""
     rasters = [scene.raster for scene in scenes]
-    numbers, count = np.arange(len(rasters)), max(1, round(HELD_OUT_SHARE * len(rasters)))
+    numbers = np.arange(len(rasters))
     towns = [INRIA_TILE.fullmatch(raster.path.stem) for raster in rasters]
     usual = np.array([bool(town and int(town[2]) <= INRIA_VAL_TILES) for town in towns])
     if all(towns) and 0 < usual.sum() < len(rasters):
         return Split(numbers[~usual].tolist(), numbers[usual].tolist(), f"tiles 1 to {INRIA_VAL_TILES} of each town")
     if len(rasters) >= 2 and all(raster.crs for raster in rasters):
         ground = np.array([shapely.Polygon(raster.to_lon_lat(raster.corners())) for raster in rasters])
-        held = np.argsort(-shapely.bounds(ground)[:, 3], kind="stable")[:count]  # from north to south
+        order = np.argsort(-shapely.bounds(ground)[:, 3], kind="stable")  # from north to south
+        count = _count_to_hold_out(scenes, order)
+        held = order[: count or 1]
         apart = _lie_apart(ground, held)
-        if apart.any() and len(rasters) >= 3:
+        if apart.any() and len(rasters) >= 3 and count:
             left_out = len(rasters) - count - apart.sum()
             note = f", leaving out {left_out} more that overlap them" if left_out else ""
             return Split(numbers[apart].tolist(), held.tolist(), f"the {count} northernmost images{note}")
-        if not apart.any():
+        if not apart.any() and (not joins or any(repeats(rasters))):
             log.warning("The images overlap, so held-out ground may be trained on. Give --val_data, or merge them.")
-    elif len(rasters) >= 3:
+    elif len(rasters) >= 3 and (count := _count_to_hold_out(scenes, numbers[::-1])):
         return Split(numbers[:-count].tolist(), numbers[-count:].tolist(), f"the last {count} images")
-    return Split(numbers.tolist(), numbers.tolist(), f"the top {HELD_OUT_SHARE:.0%} of each image", by_rows=True)
+    whole = "each image" if all(scene.area is None for scene in scenes) else "the area on each image"
+    return Split(numbers.tolist(), numbers.tolist(), f"the top {HELD_OUT_SHARE:.0%} of {whole}", by_rows=True)
+
+
+def _count_to_hold_out(scenes: Sequence[Scene], order: np.ndarray) -> int:
+    """How many scenes, in this order. If an area leaves them unequal, their ground decides, and 0 is no fit."""
+    if not Headers.of(scenes).has_area.any():
+        return max(1, round(HELD_OUT_SHARE * len(scenes)))
+    ground = np.array([ground_in_use(scene) for scene in scenes])[order].cumsum()
+    misfit = np.abs(np.log2(ground / ground[-1] / HELD_OUT_SHARE))
+    return int(misfit.argmin()) + 1 if misfit.min() <= 1 else 0  # from half the share to twice
 
 
 def _lie_apart(ground: np.ndarray, held: np.ndarray) -> np.ndarray:
