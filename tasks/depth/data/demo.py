@@ -26,6 +26,8 @@ def demo_data() -> Path:
 class Room:
     """A box of random size with things in it. The camera starts at the origin, and y points down."""
 
+    boxes = 4  # so many of the things come first and are boxes; the others are balls
+
     def __init__(self, rng: np.random.Generator) -> None:
         def uniform(low: list[float], high: list[float], count: int = 1) -> Tensor:
             return torch.from_numpy(rng.uniform(low, high, (count, len(low)))).float()
@@ -33,7 +35,7 @@ class Room:
         size = rng.uniform(0.7, 1.5)
         self.walls = size * torch.cat([uniform([-3, -1.6, -2], [-1.6, -1, -1.5]), uniform([1.6, 0.8, 3], [3, 1.3, 5])])
         self.centres = size * uniform([-1.5, -0.5, 1.4], [1.5, 0.9, 3.2], 8)
-        self.extents = size * uniform([0.12] * 3, [0.4] * 3, 8)  # the first 4 things are boxes, the others balls
+        self.extents = size * uniform([0.12] * 3, [0.4] * 3, 8)
         self.colours = uniform([0.25] * 3, [1.0] * 3, 6 + 8)
         self.grain = uniform([0.6], [1.6], 6 + 8) / size
         self.noise = torch.from_numpy(rng.random((1, 3, 24, 24, 24))).float()
@@ -44,7 +46,7 @@ class Room:
         distance, axis = torch.maximum(*((wall - origin) * inverse for wall in self.walls)).min(1)
         surface, normal = 2 * axis + (directions.gather(1, axis[:, None])[:, 0] > 0), F.one_hot(axis, 3).float()
         for number, (centre, extent) in enumerate(zip(self.centres - origin, self.extents, strict=True)):
-            if number < 4:
+            if number < self.boxes:
                 enter, axis = (centre * inverse - extent * inverse.abs()).max(1)
                 hit = enter < (centre * inverse + extent * inverse.abs()).amin(1)
                 facing = F.one_hot(axis, 3).float()

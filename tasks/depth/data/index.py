@@ -27,6 +27,8 @@ KEPT_CAMERAS = 256  # decoded, in each process
 def indexed_scenes(path: Path, options: ReadOptions) -> list[Scene]:
     """As `read_scenes`, but the frames are read-only, and those of a large set have not all been opened."""
     path = formats.named(path)
+    if scenes := formats.footage_scenes(path, options, indexed_scenes):
+        return scenes
     # A folder that is itself a data set may tell its camera or its split by its name.
     name = path.name if any(reader.detect(path) for reader in formats.FORMATS) else None
     settings = {"read": options, "name": name, "formats": [reader.__name__ for reader in formats.FORMATS]}

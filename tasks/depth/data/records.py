@@ -28,6 +28,7 @@ from tasks.vision.images import ImageError, image_size
 LEAST_FOCAL = 0.05  # of the image's shorter side; less would be a field of view of over 168 degrees
 ROTATION_TOLERANCE = 0.02  # enough for matrices that were written with two decimals
 OPENED_IMAGES = 5  # of each video in a large set
+FOOTAGE_RECORD = "footage.json"  # in a COLMAP project that was made from bare footage, beside its images/
 
 
 @dataclass
@@ -58,6 +59,12 @@ class ReadOptions:
     """Of a COLMAP project's models, read the one with most depth maps or images, and not just the first."""
     check_images: bool = added(False, before=True)
     """Open every image of a large set before training, and leave out the unfit ones. Else they are found when drawn."""
+    max_frames: int = 150
+    """Footage without poses: the most frames or photos of a scene that are kept."""
+    frame_spacing: float = 0.03
+    """Footage: how far the picture moves between kept frames, as a share of its longer side. 0 spaces them by count."""
+    frame_size: int = 1920
+    """Footage: larger frames are shrunk to so many pixels on their longer side."""
 
 
 @dataclass(frozen=True, slots=True)

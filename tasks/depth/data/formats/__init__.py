@@ -17,7 +17,7 @@ For the index, a reader may also have:
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -25,17 +25,19 @@ from pathlib import Path
 from types import ModuleType
 
 from common import Skipped, UserError
+from tasks.depth.data.footage.clips import IMAGE_FOLDERS, find_clips
+from tasks.depth.data.footage.projects import FootageError, posed_project
 from tasks.depth.data.formats import colmap, ddad, kitti, kitti_odometry, nerfstudio, plain, scannet, seven_scenes, tum
 from tasks.depth.data.places import has_depth
 from tasks.depth.data.records import Read, ReadOptions, Scene, keep_usable
 from tasks.vision.files import list_folders
+from tasks.vision.video import VideoError
 
 log = logging.getLogger("quartet")
 
 FORMATS = (tum, ddad, kitti, kitti_odometry, scannet, seven_scenes, plain, nerfstudio, colmap)
 SPLIT_FOLDERS = {"train": "train", "training": "train", "val": "val", "validation": "val", "test": "test"}
 MORE_SPLIT_FOLDERS = {"valid": "val", "testing": "test"}
-IMAGE_FOLDERS = ("images", "color", "rgb")
 SEARCH_LEVELS = 3
 
 
@@ -82,9 +84,9 @@ def _not_found(path: Path) -> UserError:
     if not path.exists():
         return UserError(f"{path} does not exist. Check the path.")
     if path.is_file():
-        return UserError(f"{path} is one file, not a set of posed images. Give the folder of its scene.")
+        return UserError(f"{path} is one file, and not a video. Give the folder of its scene.")
     return UserError(
-        f"Found no posed images in {path}. Expected images/, K.txt and poses.txt (and depth/ to train), or "
+        f"Found no posed images, photos or videos in {path}. Expected those, or images/, K.txt and poses.txt, or "
         "TUM RGB-D, KITTI, DDAD, ScanNet, 7-Scenes, COLMAP, nerfstudio or NeRF files. See docs/depth.md."
     )
 
@@ -147,12 +149,44 @@ def read_part(part: Part, path: Path, options: ReadOptions, skipped: Skipped) ->
     return scenes
 
 
+def _holds_poses(path: Path, levels: int) -> bool:
+    if any(reader.detect(path) for reader in FORMATS):
+        return True
+    return levels > 0 and any(_holds_poses(folder, levels - 1) for folder in list_folders(path))
+
+
+def footage_scenes(path: Path, options: ReadOptions, read: Callable[[Path, ReadOptions], list[Scene]]) -> list[Scene]:
+    """If `path` has only bare videos or photos, a scene for each clip, by `read` of the project that is made of it."""
+    clips = [] if _holds_poses(path, SEARCH_LEVELS) else find_clips(path, SEARCH_LEVELS)
+    if clips and path.name in IMAGE_FOLDERS and _holds_poses(path.absolute().parent, 0):
+        log.warning(f"{path} is taken as bare photos. For the poses that lie beside it, give --data {path.parent}.")
+    scenes, failures = [], []
+    for clip in clips:
+        try:
+            project = posed_project(clip, options)
+        except (FootageError, VideoError) as error:
+            failures.append(error)
+            continue
+        folders = clip.source.relative_to(path).parts
+        for scene in read(project, options):
+            scene.name, scene.split = "/".join([*clip.folders, clip.name]), _folder_split(folders, options)
+            scenes.append(scene)
+    if 2 * len(failures) > len(clips):
+        share = f"{len(failures)} of the {len(clips)} clips in {path} are unusable. " if len(clips) > 1 else ""
+        raise UserError(f"{share}{failures[0]}")
+    for failure in failures:
+        log.warning(f"A clip is left out. {failure}")
+    return scenes
+
+
 def read_scenes(path: Path, options: ReadOptions) -> list[Scene]:
     """The scenes at `path`, which is one data set, or a folder with any number of them up to three levels down.
 
     This opens every image and keeps every frame in memory. Training takes `indexed_scenes` instead.
     """
     path = named(path)
+    if scenes := footage_scenes(path, options, read_scenes):
+        return scenes
     parts, scenes, skipped = find_parts(path, options), [], Skipped(path)
     for part in parts:
         for scene in read_part(part, path, options, skipped):

@@ -15,9 +15,10 @@ from tasks.depth.data.formats.colmap_files import (
     read_photos,
     read_points,
 )
-from tasks.depth.data.records import DepthMap, DepthPoints, Frame, ReadOptions, Scene
+from tasks.depth.data.records import FOOTAGE_RECORD, DepthMap, DepthPoints, Frame, ReadOptions, Scene
 from tasks.depth.geometry.cameras import from_quaternion, invert, pinhole, rigid
 from tasks.vision.files import list_files, list_folders, natural_order
+from tasks.vision.text import read_json
 
 SPARSE_LABELS, DENSE_LABELS = "COLMAP's sparse points", "COLMAP's dense depth maps"
 
@@ -84,6 +85,9 @@ def read(path: Path, options: ReadOptions, skipped: Skipped) -> list[Scene]:
             frame.depth = DepthMap(file, options.depth_scale or 1 / options.pose_scale)
             scene.labels = DENSE_LABELS
 
+    if (workspace / FOOTAGE_RECORD).is_file():  # nothing else tells the frames of a video from photos
+        record = read_json(workspace / FOOTAGE_RECORD)
+        scene.ordered, scene.found_poses = record["video"], True
     scene.sparse = scene.labels == SPARSE_LABELS and any(frame.points for frame in scene.frames)
     scene.metric = options.pose_scale != 1
     if not scene.metric:
