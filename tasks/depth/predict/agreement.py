@@ -1,11 +1,13 @@
 """Checking a depth map against those of other views: who confirms a point, and who sees through it."""
 
+import math
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tasks.depth.geometry.cameras import invert
+from tasks.depth.geometry.cameras import invert, pinhole
 from tasks.depth.predict.depth_views import DepthView
 
 MATCH_ERROR = 0.5  # pixels
@@ -27,10 +29,10 @@ def tolerance(view: DepthView) -> Tensor:
 
 def choose_witnesses(view: DepthView, world_from_cameras: np.ndarray) -> list[int]:
     """Numbers of the cameras [N, 4, 4] that see the view's points from clearly other places, and each other's not."""
-    points = view.world_points(view.depth.isfinite())
-    if not len(points):
+    usable = view.usable()
+    if not len(usable):
         return []
-    points = points[np.linspace(0, len(points) - 1, PROBES).astype(int)]
+    points = view.world_points(usable[np.linspace(0, len(usable) - 1, PROBES).astype(int)])
     own_centre, centres = view.world_from_camera[:3, 3], world_from_cameras[:, :3, 3]
     candidates = np.argsort(np.linalg.norm(centres - own_centre, axis=1))[:CANDIDATES]
     sights = points - centres[candidates, None]  # [C, P, 3]
@@ -60,33 +62,43 @@ def choose_witnesses(view: DepthView, world_from_cameras: np.ndarray) -> list[in
 
 
 def confirmed(view: DepthView, witnesses: list[DepthView]) -> Tensor:
-    """[H, W]: the pixels that enough witnesses confirm, and that fewer of them see through. Hidden ones abstain."""
-    rays, allowed = view.rays(), tolerance(view)
-    points = (rays * view.depth).flatten(1)
-    directions, allowed = F.normalize(rays, dim=0).flatten(1), allowed.flatten()
-    ranges = (points * directions).sum(0)
-    agreeing, objecting = torch.zeros_like(allowed), torch.zeros_like(allowed)
+    """[H, W]: the pixels that enough witnesses confirm, and that fewer of them see through."""
+    pixels = view.usable()
+    agreeing, objecting = _votes(view, pixels, witnesses)
+    needed = max(1, min(CONFIRMATIONS, len(witnesses) - 1))
+    good = np.zeros(view.size, bool)
+    good.flat[pixels[(agreeing >= needed) & (objecting < agreeing)]] = True
+    return torch.from_numpy(good)
+
+
+def _votes(view: DepthView, pixels: np.ndarray, witnesses: list[DepthView]) -> tuple[np.ndarray, np.ndarray]:
+    """For each of the pixels, how many witnesses agree and object. One from which the point is hidden abstains."""
+    points, allowed = view.points(pixels), tolerance(view).flatten().numpy()[pixels]
+    squared_range = (points * points).sum(0)
+    agreeing, objecting = np.zeros((2, len(pixels)), np.uint8)
     for other in witnesses:
         other_from_view = invert(other.world_from_camera) @ view.world_from_camera
-        depth, seen_depth = _depths_in(other, points, other_from_view)
-        miss = (seen_depth / depth - 1) / allowed  # positive: the point floats before what the witness sees
-
-        centre = torch.from_numpy(invert(other_from_view)[:3, 3]).float()
-        along = centre @ directions
-        across = (centre @ centre - along * along).clamp(min=0).sqrt()
-        apart = across > np.tan(LEAST_ANGLE) * (ranges - along)
-        agreeing += apart & (miss.abs() < 1)
-        objecting += miss > CLEAR_MISS
-    needed = max(1, min(CONFIRMATIONS, len(witnesses) - 1))
-    return ((agreeing >= needed) & (objecting < agreeing)).view(view.size)
+        miss = _depth_ratio(other, points, other_from_view) - 1  # positive: the point floats before the other's surface
+        centre = invert(other_from_view)[:3, 3].astype(np.float32)
+        along = centre @ points
+        # The sine and cosine of the angle between the two rays, each times the rays' lengths.
+        sine = np.sqrt((centre @ centre * squared_range - along * along).clip(0))
+        apart = sine > math.tan(LEAST_ANGLE) * (squared_range - along)
+        agreeing += apart & (np.abs(miss) < allowed)
+        objecting += miss > CLEAR_MISS * allowed
+    return agreeing, objecting
 
 
-def _depths_in(view: DepthView, points: Tensor, view_from_points: np.ndarray) -> tuple[Tensor, Tensor]:
-    """The depth of points [3, N] in a view, and the view's own depth there, which is NaN if it has none."""
-    projection = torch.from_numpy(view.intrinsics @ view_from_points[:3]).float()
-    x, y, z = projection[:, :3] @ points + projection[:, 3:]
+def _depth_ratio(view: DepthView, points: np.ndarray, view_from_points: np.ndarray) -> np.ndarray:
+    """[N]: the view's depth where it sees the points [3, N], over their own depth in it. NaN if it has none there."""
     height, width = view.size
-    grid = torch.stack([(2 * x / z + 1) / width - 1, (2 * y / z + 1) / height - 1], -1).nan_to_num(2.0)
+    to_grid = pinhole(2 / width, 2 / height, 1 / width - 1, 1 / height - 1)  # the image spans -1..1
+    projection = (to_grid @ view.intrinsics @ view_from_points[:3]).astype(np.float32)
+    x, y, z = projection[:, :3] @ points + projection[:, 3:]
+    inside = np.flatnonzero((np.abs(x) < z) & (np.abs(y) < z))
+    x, y, z = x[inside], y[inside], z[inside]
+    grid = torch.from_numpy(np.stack([x / z, y / z], -1))
     inverse = F.grid_sample(1 / view.depth[None, None], grid[None, None], padding_mode="border", align_corners=False)
-    inside = (z > 0) & (grid[:, 0].abs() < 1) & (grid[:, 1].abs() < 1)
-    return z, torch.where(inside, 1 / inverse.flatten(), torch.nan)
+    ratio = np.full(points.shape[1], np.nan, np.float32)
+    ratio[inside] = 1 / (inverse.flatten().numpy() * z)
+    return ratio

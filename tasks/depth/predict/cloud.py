@@ -50,9 +50,11 @@ class PointCloud:
 
     def add_view(self, view: DepthView) -> None:
         """Add the more confident half of a view."""
-        usable = view.depth.isfinite()
-        keep = usable & (view.confidence >= view.confidence[usable].median())
-        self._add_points(view.world_points(keep) - self.origin, view.colour[keep].numpy() / 255)
+        pixels = view.usable()
+        if len(pixels):
+            confidence = view.confidence.flatten().numpy()[pixels]
+            pixels = pixels[confidence >= np.median(confidence)]
+            self._add_points(view.world_points(pixels) - self.origin, view.colour.flatten(0, 1).numpy()[pixels] / 255)
 
     def _add_points(self, world: np.ndarray, colours: np.ndarray) -> None:
         self.parts.append(np.column_stack([world, colours, np.ones(len(world))]))

@@ -19,6 +19,7 @@ from tasks.depth.model.network import fused_confidence
 
 CACHED_VIEWS = 24
 LEAST_FACING = 0.05  # the cosine of 87 degrees; a steeper slope is the step between two surfaces
+MAX_BEND = 0.05  # of a pixel's inverse depth: its second difference, which is 0 on any plane
 RANGE_MARGIN = 1.02  # a depth this close to the end of the model's range only says "at least that far"
 BLANK_WINDOW = 0.04  # of the image's shorter side
 BLANK_CONTRAST, SKY_CONTRAST = 1, 4  # grey levels within the window
@@ -48,24 +49,35 @@ class DepthView:
         """[3, H, W], with z = 1."""
         return pixel_rays(torch.from_numpy(self.intrinsics)[None], self.size)[0]
 
-    def world_points(self, wanted: Tensor) -> np.ndarray:
-        """float64 [N, 3]: the points at the `wanted` pixels [H, W]."""
-        points = (self.rays() * self.depth).permute(1, 2, 0).numpy()[wanted.numpy()]
-        return points @ self.world_from_camera[:3, :3].T + self.world_from_camera[:3, 3]
+    def usable(self) -> np.ndarray:
+        """The numbers [N] of the pixels that have depth, counted row by row."""
+        return np.flatnonzero(np.isfinite(self.depth.numpy()))
 
-    def facing(self, window: int = 1) -> Tensor:
-        """[H, W]: how far the surface moves along its normal per unit of depth, which is about their cosine.
+    def points(self, pixels: np.ndarray) -> np.ndarray:
+        """[3, N]: the points at these pixels, in the camera's frame."""
+        return (self.rays() * self.depth).flatten(1).numpy().take(pixels, axis=1)
 
-        The slope is averaged over `window` pixels. With a window of 1, it is NaN beside unused pixels.
+    def world_points(self, pixels: np.ndarray) -> np.ndarray:
+        """The same in the world, as float64 [N, 3]."""
+        return (self.world_from_camera[:3, :3] @ self.points(pixels) + self.world_from_camera[:3, 3:]).T
+
+    def slopes(self, window: int = 1) -> Tensor:
+        """[2, H, W]: the change of inverse depth per pixel, along x and y. On a plane it is constant.
+
+        It is averaged over `window` pixels. With a window of 1, it is NaN beside unused pixels.
         """
+        slopes = torch.stack(torch.gradient(1 / self.depth, dim=(1, 0)))
+        if window == 1:
+            return slopes
+        parts = torch.cat([slopes.nan_to_num(), slopes.isfinite().float()])
+        sums = F.conv2d(parts[None], torch.ones(4, 1, window, window), padding="same", groups=4)[0]
+        return sums[:2] / sums[2:].clamp(min=1)
+
+    def facing(self, slopes: Tensor) -> Tensor:
+        """[H, W]: how far the surface moves along its normal per unit of depth, which is about their cosine."""
         # On a plane, inverse depth is a x + b y + c, where (a, b, c) is its normal over its distance.
         inverse, (x, y, _) = 1 / self.depth, self.rays()
-        slopes = torch.stack(torch.gradient(inverse))
-        if window > 1:
-            known = slopes.isfinite().float()
-            sums = F.avg_pool2d(torch.cat([slopes.nan_to_num(), known]), window, 1, window // 2)
-            slopes = sums[:2] / sums[2:].clamp(min=1e-6)
-        a, b = slopes[1] * self.intrinsics[0, 0], slopes[0] * self.intrinsics[1, 1]
+        a, b = slopes[0] * self.intrinsics[0, 0], slopes[1] * self.intrinsics[1, 1]
         c = inverse - a * x - b * y
         return inverse / (a * a + b * b + c * c).sqrt()
 
@@ -87,9 +99,18 @@ def make_view(frame: Frame, batch: Batch, outputs: Outputs, max_pixels: float) -
 
     in_range = (view.depth > 0) & (view.depth * RANGE_MARGIN < float(batch["depth_range"][0, 1]))
     shown = torch.from_numpy(load_mask(frame, size) & _inside_photo(frame, intrinsics, size))
-    usable = in_range & shown & (view.facing() > LEAST_FACING) & ~_backdrop(colour)
+    usable = in_range & shown & ~_edges(view) & ~_backdrop(colour)
     view.depth = view.depth.masked_fill(~usable, torch.nan)
     return view
+
+
+def _edges(view: DepthView) -> Tensor:
+    """[H, W]: the pixels beside a sharp step in depth, and those on a smeared one."""
+    inverse = 1 / view.depth
+    smooth = view.facing(view.slopes()) > LEAST_FACING
+    smooth[1:-1] &= inverse.diff(2, dim=0).abs() < MAX_BEND * inverse[1:-1]
+    smooth[:, 1:-1] &= inverse.diff(2, dim=1).abs() < MAX_BEND * inverse[:, 1:-1]
+    return ~smooth
 
 
 def _inside_photo(frame: Frame, intrinsics: np.ndarray, size: Size) -> np.ndarray:

@@ -97,6 +97,7 @@ def write_predictions(
             log.warning(f"{scene.name}: {overflows} depths do not fit 16 bits, and are 0 in {files.depth_folder}.")
         if scene.found_poses and frames:
             _write_cameras(folder / name, frames, origin)
+            facts["distortion"] = [frame.distortion for frame in frames]  # K.txt has no place for it
         facts |= {"metric": scene.metric, "depth_scale": scale, "origin": origin}
         stems = [files.stems[frame.image].as_posix() for frame in frames]
         write_json(folder / f"{name}_info.json", facts | {"frames": stems})

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from common import heartbeat
-from tasks.depth.predict.volume import BLOCK, CHUNK, VOXELS, Volume, pack
+from tasks.depth.predict.volume import BLOCK, CHUNK, VOXELS, Volume, distinct, pack, voxel_numbers
 
 MAX_JUMP = 2.5  # voxels of distance between two neighbours; more is the rim of a shadow, and no surface
+LEAST_NEARNESS = 0.3  # the share of the weight that must come from views which saw a surface here
 LEAST_PIECE, LEAST_SHARE = 200, 0.02  # a loose piece goes if it has fewer vertices, and less of the whole, than these
 
 _AXES = np.eye(3, dtype=np.int64)
@@ -41,12 +42,12 @@ def extract_mesh(volume: Volume) -> Mesh:
     for first in range(0, len(volume.keys), CHUNK):
         heartbeat()
         for axis in range(3):
-            ring, sample = _crossings(volume, slice(first, first + CHUNK), axis)
+            ring, sample = _crossings(volume, np.arange(first, min(first + CHUNK, len(volume.keys))), axis)
             rings.append(ring)
             samples.append(sample)
     ring_keys, crossings = np.concatenate(rings), np.concatenate(samples)
     del rings, samples
-    cells = np.unique(ring_keys)
+    cells = distinct(ring_keys)
     quads = np.searchsorted(cells, ring_keys).astype(np.int32)
 
     # A cell's vertex is the mean of the crossings on its edges.
@@ -59,31 +60,30 @@ def extract_mesh(volume: Volume) -> Mesh:
     return _without_floaters(mesh)
 
 
-def _crossings(volume: Volume, blocks: slice, axis: int) -> tuple[np.ndarray, np.ndarray]:
+def _crossings(volume: Volume, blocks: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
     """The crossed edges that start in these blocks: keys [E, 4] of the cells round each, and its place and colour."""
-    own = np.arange(len(volume.keys))[blocks, None]
     wanted = pack(volume.corners[blocks] // BLOCK + _AXES[axis])
     following = np.searchsorted(volume.keys, wanted).clip(max=len(volume.keys) - 1)[:, None]
     leaves = VOXELS[:, axis] == BLOCK - 1
     has_end = ~leaves | (volume.keys[following] == wanted[:, None])
-    start = own * BLOCK**3 + np.arange(BLOCK**3)
+    start = voxel_numbers(blocks)
     end_voxel = np.ravel_multi_index(tuple((VOXELS + _AXES[axis]).T), (BLOCK,) * 3, mode="wrap")
-    end = np.where(leaves, following, own) * BLOCK**3 + end_voxel
+    end = np.where(leaves, following, blocks[:, None]) * BLOCK**3 + end_voxel
 
-    sums, weights = volume.distance.numpy().ravel(), volume.weight.numpy().ravel()
     with np.errstate(invalid="ignore"):  # a voxel that no view saw is NaN, and no surface ends on it
-        here, there = sums[start] / weights[start], sums[end] / weights[end]
+        here, there = (volume.distance[voxels] / volume.weight[voxels] for voxels in (start, end))
     crossed = has_end & ((here < 0) != (there < 0)) & (np.abs(here - there) < MAX_JUMP)
     start, end, here, there = start[crossed], end[crossed], here[crossed], there[crossed]
 
     share = (here / (here - there))[:, None]
     voxels = volume.corners[start // BLOCK**3] + VOXELS[start % BLOCK**3]
-    colours = volume.colour.numpy().reshape(-1, 4)
-    colour = (1 - share) * colours[start] + share * colours[end]
+    colour = (1 - share) * volume.colour.T[start] + share * volume.colour.T[end]
     ring = pack(voxels[:, None] + _RINGS[axis])
     ring = np.where(here[:, None] < 0, ring, ring[:, ::-1])
     sample = np.column_stack([voxels + share * _AXES[axis], colour]).astype(np.float32)
-    return ring[colour[:, 3] > 0], sample[colour[:, 3] > 0]
+    weight = (1 - share) * volume.weight[start, None] + share * volume.weight[end, None]
+    seen = colour[:, 3] > LEAST_NEARNESS * weight[:, 0]
+    return ring[seen], sample[seen]
 
 
 def _without_floaters(mesh: Mesh) -> Mesh:

@@ -44,7 +44,7 @@ def keep_confirmed(views: ViewSpool, kept: ViewSpool) -> float:
     for view in each_view(views, "checking depth"):
         good = confirmed(view, [views[number] for number in choose_witnesses(view, poses)])
         kept.append(replace(view, depth=view.depth.masked_fill(~good, torch.nan)))
-        usable += int(view.depth.isfinite().sum())
+        usable += len(view.usable())
         passed += int(good.sum())
     return passed / max(usable, 1)
 

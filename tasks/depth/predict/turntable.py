@@ -1,11 +1,11 @@
-"""A picture of a mesh from above and from all sides, in colour and as bare geometry."""
+"""A picture of a mesh from above and from all sides, in colour and as shaded geometry that is tinted by height."""
 
 import numpy as np
 import torch
 
 from common import heartbeat
 from tasks.depth.predict.meshing import Mesh
-from tasks.vision.images import picture_grid
+from tasks.vision.images import colourise, picture_grid
 from tasks.vision.raster import rasterize
 
 TURNS = (0, 90, 180, 270)  # degrees; the first looks the way that the cameras do
@@ -16,7 +16,8 @@ DISTANCE = 3  # of the eye, in radii of the mesh
 FRAMED = (0.5, 99.5)  # percentiles of the vertices, so that a few far ones do not shrink the rest
 FILL = 0.92  # of a tile
 LEVEL_DOUBT = 0.02  # how far the cameras' x axes are expected to be off level, as a mean square
-LIGHT = np.array([-0.35, -0.6, -0.72])  # towards the lamp, in the eye's axes
+LIGHT = np.array([-0.4, -0.25, -0.88])  # towards the lamp, in the eye's axes
+TINT = 0.45  # the share of the colour that shows height
 AMBIENT, BACKGROUND = 0.2, (0.13, 0.15, 0.19)
 
 
@@ -29,6 +30,9 @@ def turntable(mesh: Mesh, world_from_cameras: np.ndarray) -> np.ndarray:
     scale = np.clip((len(mesh.faces) / TILE_FACES) ** 0.5, LEAST_SCALE, 1)
     size = (round(TILE[0] * scale), round(TILE[1] * scale))
     normals, faces = mesh.normals(), torch.from_numpy(mesh.faces).long()
+    # Light alone would give a table and the floor under it one shade.
+    heights = -points @ down
+    tint = colourise(heights, *np.percentile(heights, FRAMED), "turbo") / 255 * TINT + 1 - TINT
     coloured, shaded = [], []
     for turn in np.radians(TURNS):
         heartbeat()
@@ -37,7 +41,7 @@ def turntable(mesh: Mesh, world_from_cameras: np.ndarray) -> np.ndarray:
         eye_from_world = np.stack([right, np.cross(forward, right), forward])
         fragments = rasterize(_framed(points @ eye_from_world.T + (0, 0, DISTANCE), size), faces, size)
         light = AMBIENT + (1 - AMBIENT) * (normals @ (LIGHT @ eye_from_world)).clip(0)
-        paint = torch.from_numpy(np.column_stack([mesh.colours / 255, light])).float()
+        paint = torch.from_numpy(np.column_stack([mesh.colours / 255, light[:, None] * tint])).float()
         picture = fragments.to_image(fragments.interpolate(paint))[0].permute(1, 2, 0).numpy()
         drawn = fragments.mask[0, ..., None].numpy()
         coloured.append(np.where(drawn, picture[..., :3], BACKGROUND))
