@@ -1,6 +1,7 @@
 """Whole COLMAP, nerfstudio and NeRF projects. test_formats.py holds COLMAP's lenses against pycolmap."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -48,6 +49,10 @@ def write_transforms(file, frames, labelled=True, world=None, scale=1.0, **keys)
     return file
 
 
+def point_depths(scene):
+    return [load_depth(replace(frame, depth=frame.points), SIZE)[10, 40] for frame in scene.frames]
+
+
 def names(frames):
     return [f"images/{frame.image.name}" for frame in frames]
 
@@ -83,6 +88,8 @@ def test_colmap_finds_its_dense_maps(frames, tmp_path, workspace):
     (scene,) = read(tmp_path)
     assert_same(scene.frames, frames)
     assert (scene.frames[0].image.parent, scene.labels) == (dense / "images", "COLMAP's dense depth maps")
+    assert not (scene.sparse or scene.ordered or scene.found_poses)
+    assert point_depths(scene) == pytest.approx([2.5] * 12)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +192,13 @@ def test_nerfstudio_takes_the_points_of_its_colmap_model(frames, tmp_path):
     for path, depth in ((tmp_path, 7.5), (tmp_path / "colmap", 2.5), (model, 2.5)):
         (scene,) = read(path)
         assert [load_depth(frame, SIZE)[10, 40] for frame in scene.frames] == pytest.approx([depth] * 12)
-        assert not scene.metric
+        assert scene.sparse and not scene.metric
+    for frame in frames:
+        copy(frame.depth.path, tmp_path / "depth" / frame.image.name)
+    write_transforms(tmp_path / "transforms.json", frames, world=world, scale=3)
+    (scene,) = read(tmp_path)
+    assert (scene.labels, scene.sparse) == ("depth maps", False)
+    assert point_depths(scene) == pytest.approx([7.5] * 12)
     frames[3].world_from_camera = frames[9].world_from_camera
     write_transforms(tmp_path / "transforms.json", frames, labelled=False)
     (scene,) = read(tmp_path)

@@ -61,7 +61,7 @@ class ReadOptions:
     """Open every image of a large set before training, and leave out the unfit ones. Else they are found when drawn."""
     max_frames: int = 150
     """Footage without poses: the most frames or photos of a scene that are kept."""
-    frame_spacing: float = 0.03
+    frame_spacing: float = 0.02
     """Footage: how far the picture moves between kept frames, as a share of its longer side. 0 spaces them by count."""
     frame_size: int = 1920
     """Footage: larger frames are shrunk to so many pixels on their longer side."""

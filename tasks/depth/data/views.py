@@ -1,5 +1,6 @@
 """A frame's pixels as a distortion-free pinhole camera of any size would have seen them."""
 
+from functools import lru_cache
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -11,7 +12,7 @@ from PIL import Image
 from common import UserError
 from tasks.depth.data.records import DepthMap, DepthPoints, Frame
 from tasks.depth.geometry.cameras import resize_intrinsics, same_shape
-from tasks.depth.geometry.lenses import distort, undistort
+from tasks.depth.geometry.lenses import Lens, distort, undistort
 from tasks.vision.images import image_size, open_image, read_image, read_values
 
 NO_DEPTH = 65535  # in a 16-bit image, as well as 0
@@ -35,8 +36,16 @@ def _pixels(directions: np.ndarray, intrinsics: np.ndarray) -> np.ndarray:
 
 def _photo_pixels(frame: Frame, size: Size, intrinsics: np.ndarray) -> np.ndarray:
     """[H, W, 2]: where each pixel of the pinhole view lies in a distorted picture that has these `intrinsics`."""
-    directions = rays(intrinsics_at(frame, size), size)
-    return _pixels(distort(directions, frame.distortion, frame.lens), intrinsics)
+    cameras = np.stack([intrinsics_at(frame, size), intrinsics]).astype(np.float64)
+    return _lens_map(cameras.tobytes(), tuple(size), tuple(frame.distortion), frame.lens)
+
+
+@lru_cache(4)  # a video's frames share one, which takes longer to work out than to apply
+def _lens_map(cameras: bytes, size: Size, distortion: tuple[float, ...], lens: Lens) -> np.ndarray:
+    of_view, of_photo = np.frombuffer(cameras).reshape(2, 3, 3)
+    pixels = _pixels(distort(rays(of_view, size), distortion, lens), of_photo)
+    pixels.flags.writeable = False
+    return pixels
 
 
 def _resample(values: np.ndarray, pixels: np.ndarray) -> np.ndarray:

@@ -41,7 +41,7 @@ def _tiles(grey: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _shift(before: tuple[np.ndarray, np.ndarray], after: tuple[np.ndarray, np.ndarray]) -> float:
-    """The median shift of the tiles, by phase correlation. A tile that cannot be found has moved out of reach."""
+    """The shift of the faster tiles, by phase correlation, since a subject that is circled hardly moves itself."""
     textured = before[1] | after[1]
     if not textured.any():
         return 0.0
@@ -53,7 +53,8 @@ def _shift(before: tuple[np.ndarray, np.ndarray], after: tuple[np.ndarray, np.nd
         low, high = (scores[tile, (row + way * down) % TILE, (column + way * right) % TILE] for way in (-1, 1))
         fraction = (high - low) / (2 * (2 * peak - low - high) + 1e-9)  # the top of a parabola through the three
         shifts.append((place + TILE // 2) % TILE - TILE // 2 + fraction)
-    return float(np.median(np.where(peak > LEAST_PEAK, np.hypot(*shifts), TILE / 3))) / MOTION_SIZE
+    distances = np.where(peak > LEAST_PEAK, np.hypot(*shifts), TILE / 3)  # a tile that is lost has moved out of reach
+    return float(np.percentile(distances, 75)) / MOTION_SIZE
 
 
 def choose(travel: np.ndarray, sharpness: np.ndarray, spacing: float, most: int) -> list[int]:
@@ -66,8 +67,8 @@ def choose(travel: np.ndarray, sharpness: np.ndarray, spacing: float, most: int)
     if count <= min(most, 2 * wanted):
         return list(range(count))
     stretches = min(round(wanted), most)
-    position = travel / total * (stretches - 1)  # the first and the last frame are in the middle of their stretches
-    stretch = np.rint(position)
-    merit = sharpness * (1 - np.square(position - stretch))  # so that two chosen frames are seldom neighbours
+    position = travel / total * stretches
+    stretch = np.floor(position).clip(max=stretches - 1)
+    merit = sharpness * (1 - np.square(position - stretch - 0.5))  # so that two chosen frames are seldom neighbours
     parts = np.split(np.arange(count), np.flatnonzero(np.diff(stretch)) + 1)
     return [int(part[merit[part].argmax()]) for part in parts]

@@ -1,7 +1,8 @@
 """Structure from motion with pycolmap: `python mapper.py FOLDER` reads job.json, and writes sparse/0 and result.json.
 
 It is a program of its own, and imports nothing of the project, because pycolmap takes over signals, writes past
-Python's streams and ends the process on some faults. Each line that it prints, `label<tab>total`, is a step of progress.
+Python's streams and ends the process on some faults. Each line that it prints, `label<tab>total`, is a step.
+
 The same images give the same model, with any number of threads.
 """
 
@@ -30,6 +31,8 @@ LENIENT = {"init_min_tri_angle": 4.0, "init_min_num_inliers": 40, "init_max_forw
 LENIENT |= {"abs_pose_min_num_inliers": 15, "abs_pose_min_inlier_ratio": 0.15}
 MOST_ERROR, LEAST_ANGLE, LEAST_VIEWS = 2.0, 2.0, 3  # of a point that is kept: pixels at FEATURE_SIZE, degrees, images
 LEAST_POINTS = 12  # of an image that counts as placed
+CENTRE_VIEWS = 15  # for each camera; fewer cannot tell where its principal point is
+CENTRE_GAIN, CENTRE_SHIFT = 0.005, 0.06  # moving it must take this share off the error, within this share of the side
 MEDIAN_DEPTH = 2.0  # about that of a room in metres, which suits weights that were trained on one
 
 
@@ -124,6 +127,7 @@ class Mapper:
         model = max(models, key=lambda model: model.num_reg_images(), default=None)
         if model is None or not model.num_reg_images():
             return result
+        model = polished(model)
         normalise(model)
         for image in model.images.values():
             image.name = self.names[self.links.index(image.name)]
@@ -189,6 +193,28 @@ def cleaned(model: pycolmap.Reconstruction) -> pycolmap.Reconstruction:
         model.deregister_frame(model.image(bare[0]).frame_id)
     model.update_point_3d_errors()
     return model
+
+
+def polished(model: pycolmap.Reconstruction) -> pycolmap.Reconstruction:
+    """Adjusted to the points that are left, with the principal point freed if the images clearly tell where it is.
+
+    One that is wrongly held in the middle tilts all depths. A free one drifts on some paths, such as a level circle.
+    """
+    options = pycolmap.BundleAdjustmentOptions(print_summary=False)
+    options.ceres.solver_options.num_threads, options.ceres.solver_options.max_num_iterations = 1, 20
+    pycolmap.bundle_adjustment(model, options)
+    model.update_point_3d_errors()
+    if model.num_reg_images() < CENTRE_VIEWS * model.num_cameras():
+        return model
+    freed, options.refine_principal_point = pycolmap.Reconstruction(model), True
+    pycolmap.bundle_adjustment(freed, options)
+    freed.update_point_3d_errors()
+    gain = 1 - freed.compute_mean_reprojection_error() / model.compute_mean_reprojection_error()
+    shift = max(
+        np.hypot(c.principal_point_x - c.width / 2, c.principal_point_y - c.height / 2) / max(c.width, c.height)
+        for c in freed.cameras.values()
+    )
+    return freed if gain > CENTRE_GAIN and shift < CENTRE_SHIFT else model
 
 
 def normalise(model: pycolmap.Reconstruction) -> None:
