@@ -1,6 +1,6 @@
-"""Time and peak memory of `--mode predict` as a square raster grows.
+"""Time and peak memory of `--mode predict` as a raster grows.
 
-python -m benchmarks.polygons_large_raster CHECKPOINT [--data IMAGES]
+python -m benchmarks.polygons_large_raster CHECKPOINT [--data IMAGES] [--sides 8000 32000 --height 1400]
 """
 
 import argparse
@@ -22,10 +22,11 @@ from tasks.polygons.data.formats.layouts import find_scenes
 START_UP_SIDE = 64  # px: a run on so little measures the imports and the loading of the model
 
 
-def mosaic(tiles: list[np.ndarray], side: int) -> np.ndarray:
-    count = -(-side // min(tiles[0].shape[1:]))
-    rows = [[tiles[(row * count + col) % len(tiles)] for col in range(count)] for row in range(count)]
-    return np.block(rows)[:, :side, :side]
+def mosaic(tiles: list[np.ndarray], side: int, height: int | None = None) -> np.ndarray:
+    height = height or side
+    down, across = -(-height // tiles[0].shape[1]), -(-side // tiles[0].shape[2])
+    rows = [[tiles[(row * across + col) % len(tiles)] for col in range(across)] for row in range(down)]
+    return np.block(rows)[:, :height, :side]
 
 
 def predict(checkpoint: Path, raster: Path, views: int) -> tuple[float, float, int]:
@@ -48,6 +49,7 @@ def main() -> None:
     parser.add_argument("checkpoint", type=Path)
     parser.add_argument("--data", type=Path, help="images of one size to tile the raster with; default: the demo's")
     parser.add_argument("--sides", type=int, nargs="+", default=[1500, 3000, 5000])
+    parser.add_argument("--height", type=int, help="of every raster, so that the sides are widths; default: square")
     parser.add_argument("--views", type=int, default=1, help="flips and turns to average")
     args = parser.parse_args()
 
@@ -58,16 +60,16 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
 
-        def measure(side: int) -> tuple[float, float, int]:
+        def measure(side: int, height: int | None = None) -> tuple[float, float, int]:
             path = Path(folder) / f"{side}.tif"
-            write_geotiff(path, mosaic(tiles, side), transform=transform, tiled=True)
+            write_geotiff(path, mosaic(tiles, side, height), transform=transform, tiled=True)
             return predict(args.checkpoint, path, args.views)
 
         start_up, _, _ = measure(START_UP_SIDE)
         print(f"start-up: {start_up:.1f} s\n side  buildings  seconds  s per megapixel, less start-up  peak MB")
         for side in args.sides:
-            seconds, megabytes, buildings = measure(side)
-            rate = (seconds - start_up) / side**2 * 1e6
+            seconds, megabytes, buildings = measure(side, args.height)
+            rate = (seconds - start_up) / (side * (args.height or side)) * 1e6
             print(f"{side:5} {buildings:10} {seconds:8.1f} {rate:31.2f} {megabytes:8.0f}", flush=True)
 
 

@@ -1,5 +1,6 @@
 """Adjoining files as one raster, their labels as one set, and map tiles placed by their names."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,10 @@ import shapely
 from rasterio.warp import Resampling, calculate_default_transform, reproject
 
 from common import UserError
-from tasks.polygons.data import towns
+from tasks.polygons.data import imagery, towns
 from tasks.polygons.data.cleaning import Notes
-from tasks.polygons.data.demo import write_geotiff
+from tasks.polygons.data.dataset import CropConfig, Crops
+from tasks.polygons.data.demo import PIXEL_SIZE, write_geotiff
 from tasks.polygons.data.formats.mosaic import groups_of, join_rasters, mosaic_of, move_pixels, repeats
 from tasks.polygons.data.formats.rasters import Raster, open_raster
 from tasks.polygons.data.formats.tile_names import place_tiles, tile_addresses, without_covered_tiles
@@ -19,7 +21,7 @@ from tasks.polygons.data.imagery import Imagery
 from tasks.polygons.data.records import Outlines, Scene
 from tests.polygons.files import write_photo
 from tests.polygons.shapes import best_ious
-from tests.polygons.towns import street, write_grid, write_piece
+from tests.polygons.towns import picture_of, street, write_grid, write_piece
 
 RGB = (1, 2, 3)
 
@@ -138,6 +140,27 @@ def test_labels_that_the_seams_cut_are_whole_and_there_once(tmp_path, monkeypatc
     assert shapely.length(near).sum() == pytest.approx(
         shapely.length(shapely.intersection(houses, window)).sum(), abs=3
     )
+
+
+@pytest.mark.parametrize("by_block", [False, True])
+def test_crops_run_across_seams_and_show_no_wall_there(tmp_path, monkeypatch, by_block):
+    if by_block:
+        monkeypatch.setattr(imagery, "BLOCK", 48)
+        monkeypatch.setattr(imagery, "SMALL_PIXELS", 0)
+        monkeypatch.setattr("tasks.polygons.data.ground.fit_the_cache", lambda _: False)
+    houses = street(220, 180)
+    image = picture_of(houses, (180, 220))
+    files, one = write_grid(tmp_path, image, 40), write_piece(tmp_path / "whole.tif", image)
+    (town,) = towns.join_scenes(labelled(files, houses, one))
+    uncut = replace(labelled([one], houses, one)[0], area=town.area)
+    crops, expected = (
+        Crops([scene], Imagery.measure(files, (), PIXEL_SIZE), CropConfig(64)) for scene in (town, uncut)
+    )
+    assert (crops.views[0].read_blocks and not crops.views[0].read_whole) == by_block
+    for seed in range(10):
+        crop, same = (source.sample(0, np.random.default_rng(seed)) for source in (crops, expected))
+        assert np.array_equal(crop["image"], same["image"])
+        assert np.abs(crop["edge"] - same["edge"]).mean() < 0.002
 
 
 def test_the_cut_where_the_imagery_ends_is_no_wall(tmp_path):

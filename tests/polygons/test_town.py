@@ -44,7 +44,7 @@ def assert_found(found, houses=HOUSES):
     assert best_ious(houses, found).min() > 0.9
 
 
-@pytest.mark.parametrize(("zoom", "overlap"), [(1, 0), (1.7, 0), (1.7, 15)])
+@pytest.mark.parametrize(("zoom", "overlap"), [(1.7, 0), (1, 15)])
 def test_a_raster_cut_into_a_grid_of_files_gives_the_same_buildings(tmp_path, zoom, overlap):
     image = picture_of(HOUSES, SHAPE, zoom)
     raster = write_piece(tmp_path / "one/whole.tif", image, zoom=zoom)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -21,6 +21,7 @@ SAME_SIZE = 0.05  # pixel sizes this close are left alone
 MAX_ENLARGEMENT = 8
 SMALL_PIXELS = 1024 * 1024  # images up to this size are decoded whole and cached
 CACHE_BYTES = 512 * 2**20
+BLOCK = 256  # px: the side of the pieces in which a mosaic is cached, if it is too large to decode whole
 MEASURED_IMAGES = 32  # about so many of the training images decide the bands and their range
 STRETCH = (2, 98)  # the percentiles that become 0 and 1, for all but 8-bit values
 INPUT_RANGE = (-4, 6)  # in standard deviations: a glint or a radar spike must not swamp the network
@@ -116,6 +117,7 @@ class View:
         self.bands = imagery.bands_of(raster)
         self.shape = resampled_shape(raster, imagery.pixel_size)
         self.read_whole = raster.is_photo or self.shape[0] * self.shape[1] <= SMALL_PIXELS
+        self.read_blocks = False
         self.scale = np.divide(self.shape, raster.shape)[::-1]  # x, y
         if (raster.dtype == "uint8") != (imagery.dtype == "uint8") or raster.dtype[0] != imagery.dtype[0]:
             warn_once(f"The model knows {imagery.dtype} values: each {raster.dtype} image is scaled by its own range.")
@@ -128,10 +130,20 @@ class View:
         left, top, right, bottom = window
         if self.read_whole:
             pixels, valid = (whole[..., top:bottom, left:right] for whole in _decoded.whole(self))
+        elif self.read_blocks:
+            rows, cols = range(top - top % BLOCK, bottom, BLOCK), range(left - left % BLOCK, right, BLOCK)
+            blocks = [[_decoded.block(self, x, y) for x in cols] for y in rows]
+            cut = np.s_[..., top - rows[0] : bottom - rows[0], left - cols[0] : right - cols[0]]
+            pixels, valid = (np.block([[block[n] for block in row] for row in blocks])[cut] for n in range(2))
         else:
-            x0, y0, x1, y1 = np.minimum(np.divide(window, np.tile(self.scale, 2)), np.tile(self.raster.box[2:], 2))
-            pixels, valid = self.raster.read((x0, y0, x1, y1), (bottom - top, right - left), self.bands)
+            pixels, valid = self.decode(window)
         return self.normalise(pixels, valid), valid
+
+    def decode(self, window: Window) -> tuple[np.ndarray, np.ndarray]:
+        """A window's values as the file has them, and which of them are valid."""
+        left, top, right, bottom = window
+        x0, y0, x1, y1 = np.minimum(np.divide(window, np.tile(self.scale, 2)), np.tile(self.raster.box[2:], 2))
+        return self.raster.read((x0, y0, x1, y1), (bottom - top, right - left), self.bands)
 
     def normalise(self, pixels: np.ndarray, valid: np.ndarray) -> np.ndarray:
         image = (pixels if valid.all() else np.where(valid, pixels, self._centre)).astype(np.float32)
@@ -152,26 +164,35 @@ class View:
 
 
 class _Decoded:
-    """Whole images with their valid pixels, up to CACHE_BYTES. The one that was used longest ago goes first."""
+    """Images or their blocks, with the valid pixels, up to CACHE_BYTES. What was used longest ago goes first."""
 
     def __init__(self) -> None:
         self.clear()
 
     def clear(self) -> None:
-        self.images: OrderedDict[View, tuple[np.ndarray, np.ndarray]] = OrderedDict()
+        self.images: OrderedDict[Hashable, tuple[np.ndarray, np.ndarray]] = OrderedDict()
         self.size = 0
 
     def whole(self, view: View) -> tuple[np.ndarray, np.ndarray]:
-        if view not in self.images:
-            self.images[view] = view.raster.read(view.raster.box, view.shape, view.bands)
-            self.size += sum(array.nbytes for array in self.images[view])
+        return self._kept(view, lambda: view.raster.read(view.raster.box, view.shape, view.bands))
+
+    def block(self, view: View, left: int, top: int) -> tuple[np.ndarray, np.ndarray]:
+        window = (left, top, min(left + BLOCK, view.shape[1]), min(top + BLOCK, view.shape[0]))
+        return self._kept((view, window), lambda: view.decode(window))
+
+    def _kept(
+        self, key: Hashable, decode: Callable[[], tuple[np.ndarray, np.ndarray]]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if key not in self.images:
+            self.images[key] = decode()
+            self.size += sum(array.nbytes for array in self.images[key])
             while len(self.images) > 1 and self.size > CACHE_BYTES:
                 self.drop(next(iter(self.images)))
-        self.images.move_to_end(view)
-        return self.images[view]
+        self.images.move_to_end(key)
+        return self.images[key]
 
-    def drop(self, view: View) -> None:
-        self.size -= sum(array.nbytes for array in self.images.pop(view, ()))
+    def drop(self, key: Hashable) -> None:
+        self.size -= sum(array.nbytes for array in self.images.pop(key, ()))
 
 
 _decoded = _Decoded()

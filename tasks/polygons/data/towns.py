@@ -6,7 +6,7 @@ from operator import methodcaller
 
 import numpy as np
 
-from common import UserError
+from common import UserError, heartbeat
 from tasks.polygons.data.formats.mosaic import HAIRLINE, Mosaic, closed_union, groups_of, mosaic_of, move_pixels
 from tasks.polygons.data.formats.rasters import Raster
 from tasks.polygons.data.records import Labels, Scene
@@ -14,7 +14,7 @@ from tasks.polygons.geometry.groups import linked_groups
 from tasks.polygons.geometry.lazy import shapely
 from tasks.polygons.geometry.shapes import MIN_AREA, NO_POLYGONS, Box, repair, trace_mask
 
-KEPT_PIXELS = 64e6  # the labels of a smaller set are mended once. Those of a larger one are, for each crop.
+KEPT_PIXELS = 256e6  # the labels of a smaller set are mended once. Those of a larger one are, for each crop.
 CONTACT = 0.15  # px beyond a seam's own width, within which two pieces of an outline meet
 OVERHANG = 4.0  # px, and at least a metre: how far a building is continued where the imagery ends
 DATA_SIDE = 1024  # px: the size at which a file is read to outline its data
@@ -79,6 +79,7 @@ class TownLabels:
         window, mosaic = shapely.box(*box), self.mosaic
         pieces, owners = [NO_POLYGONS], [np.empty(0, int)]
         for number in np.sort(mosaic.footprints.query(window, "intersects")).tolist():
+            heartbeat()
             part, shown = mosaic.parts[number], self._shown_of(number)
             corners = move_pixels(shapely.get_coordinates(window), mosaic, part).clip(0, part.box[2:])
             low, high = corners.min(axis=0), corners.max(axis=0)
@@ -117,7 +118,8 @@ class TownLabels:
         if ground.covers(window):
             return buildings
         gaps = window - ground
-        is_cut = shapely.dwithin(buildings, gaps, HAIRLINE)
+        shapely.prepare(gaps)
+        is_cut = shapely.dwithin(gaps, buildings, HAIRLINE)
         beyond = shapely.buffer(buildings[is_cut], self.overhang, join_style="mitre") & gaps
         longer = [closed_union(np.array(pair)) for pair in zip(buildings[is_cut], beyond, strict=True)]
         return np.concatenate([buildings[~is_cut], shapely.get_parts(np.array(longer, object))])

@@ -53,7 +53,7 @@ def write_predictions(folder: Path, scenes: Sequence[Scene], predictor: Predicto
         export = _Export(folder, scenes, predictor, files)
         for town in export.towns:
             export.predict(town)
-        export.skipped.report(len(scenes) - len(export.skipped))
+    export.skipped.report(len(scenes) - len(export.skipped))
     if left_out := +export.selection.left_out:
         log.info("Left out: " + ", ".join(f"{count} buildings {reason}" for reason, count in left_out.items()))
     if export.features:

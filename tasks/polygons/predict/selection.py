@@ -73,7 +73,7 @@ class Selection:
             polygons, scores = polygons[is_inside], scores[is_inside]
         reasons["under --output.min_score"] = scores < self.cfg.min_score
         if self.cfg.min_area:
-            square_metres = shapely.area(polygons) * np.prod(raster.pixel_size or [self.pixel_size] * 2)
+            square_metres = shapely.area(polygons) * np.prod(raster.pixel_size or np.full(2, self.pixel_size))
             reasons["under --output.min_area"] = square_metres < self.cfg.min_area
         if self.mapped:
             reasons["already mapped"] = self._share_mapped(polygons, raster) > self.cfg.mapped_share

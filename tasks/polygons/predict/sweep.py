@@ -12,6 +12,7 @@ from torch import nn
 from tqdm import tqdm
 
 from tasks.polygons.data.imagery import View, Window
+from tasks.polygons.geometry.frame_field import INTERIOR
 from tasks.polygons.geometry.lazy import shapely
 from tasks.polygons.predict.inference import ACROSS, CONTEXT, Front, TileConfig, predict_strips, settle_strips, shifted
 from tasks.polygons.predict.polygonize import Buildings, PolygonizeConfig
@@ -34,8 +35,8 @@ def sweep(
     height, width = view.shape
     shapely.prepare(ground)
     front = Front(ACROSS, width, polygonizing.min_area)
-    hidden = {"leave": False, "disable": None, "delay": 2}
-    with tqdm(desc="predicting", total=round(ground.area), unit="px", unit_scale=True, **hidden) as bar:
+    pixels = round(ground.area)
+    with tqdm(desc="predicting", total=pixels, unit="px", unit_scale=True, leave=False, disable=None, delay=2) as bar:
 
         def passed_on(strips: Iterable[np.ndarray], left: int, top: int) -> Iterator[np.ndarray]:
             """Swaths overlap, but each pixel is counted and written once."""
@@ -45,7 +46,7 @@ def sweep(
                 own = strip[..., first - left : max(0, stop - left)]
                 if write_maps and own.size:
                     write_maps(own, first, top)
-                bar.update(min(own[0].size, bar.total - bar.n) if bar.total else 0)
+                bar.update(min(int(np.count_nonzero(own[INTERIOR])), pixels - bar.n))  # the maps are 0 in gaps
                 top += strip.shape[1]
                 yield strip
 
