@@ -19,16 +19,18 @@ from tests.polygons.shapes import HOUSE, array
 
 
 @pytest.mark.parametrize(("height", "share_valid", "shift"), [(30, 1, 0), (30, 0.8, 0), (1, 1, 0), (30, 1, 500)])
-def test_the_warp_has_the_bits_of_interpolating_every_pixel(height, share_valid, shift):
+def test_the_warp_interpolates_the_colours_and_where_there_is_data(height, share_valid, shift):
     rng = np.random.default_rng(0)
     pixels, valid = rng.random((2, height, 40), np.float32), rng.random((height, 40)) < share_valid
-    x, y = rng.uniform(0, 60, (2, 50, 50)).astype(np.float32) + shift
-    grid = np.stack([(x - 7) / 40, (y - 9) / height], axis=-1) * 2 - 1
+    down, across = rng.uniform(0, 30, (2, 50, 2)) @ [1, 1j] + shift
+    points = down[:, None] + across
+    grid = np.stack([(points.real - 7) / 40, (points.imag - 9) / height], axis=-1).astype(np.float32) * 2 - 1
     source = torch.from_numpy(np.concatenate([pixels, valid[None]]))
     expected = F.grid_sample(source[None], torch.from_numpy(grid)[None], align_corners=False)[0].numpy()
-    colours, on_data = warp(pixels, valid, (7, 9, 47, 9 + height), x + 1j * y)
-    assert np.array_equal(on_data, expected[2] > 0.5)
-    assert np.array_equal(colours, expected[:2, on_data])
+    colours, on_data = warp(pixels, valid, (7, 9, 47, 9 + height), down, across)
+    assert on_data[expected[2] > 0.5].all()
+    assert not on_data[expected[2] < (0.25 if valid.all() else 0.5)].any()  # a pixel at the window's corner has 1/4
+    assert colours == pytest.approx(expected[:2], abs=1e-4)
 
 
 class Extreme:

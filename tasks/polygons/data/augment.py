@@ -1,4 +1,4 @@
-"""What augmentation does to a crop's pixels. It works only on those that hold data, as a list (bands, N)."""
+"""What augmentation does to a crop's pixels. The colour changes take them as a list (bands, N)."""
 
 from collections.abc import Sequence
 
@@ -12,25 +12,22 @@ TO_GREY = np.full((3, 3), 1 / 3)
 QUARTER_TURN = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / np.sqrt(3)  # of a colour's hue, round the grey axis
 
 
-def warp(pixels: np.ndarray, valid: np.ndarray, window: Window, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A window's colours (bands, N) at the complex64 `points` (H, W) that fall on its data, and which those are (H, W).
-
-    It overwrites `points`.
-    """
+def warp(
+    pixels: np.ndarray, valid: np.ndarray, window: Window, down: np.ndarray, across: np.ndarray, mode: str = "bilinear"
+) -> tuple[np.ndarray, np.ndarray]:
+    """A window's colours (bands, H, W) at the complex points `down[row] + across[col]`, and which are on its data."""
     left, top, right, bottom = window
-    xy = points.view(np.float32)  # (H, 2W): NumPy is slow along a last axis of 2
-    xy -= np.tile(np.array([left, top], np.float32), points.shape[1])
-    xy /= np.tile(np.array([right - left, bottom - top], np.float32) / 2, points.shape[1])
-    xy -= 1  # the window now runs from -1 to 1
-
-    # Interpolating `valid` can be spared for the points that are clearly outside, or clearly among data.
-    reach = np.abs(xy)
-    reach = np.maximum(reach[:, ::2], reach[:, 1::2])
-    margin = 2 / min(valid.shape)  # a pixel or more
-    on_data = reach < (1 - margin if valid.all() else 0)
-    unclear = (reach < 1 + margin) ^ on_data
-    on_data[unclear] = _interpolate(valid[None].astype(np.float32), points[unclear])[0] > 0.5
-    return _interpolate(pixels, points[on_data]), on_data
+    half = np.array([right - left, bottom - top]) / 2
+    down = down - complex(left + right, top + bottom) / 2
+    down, across = ((points.view(float).reshape(-1, 2) / half).astype(np.float32) for points in (down, across))
+    # The window now runs from -1 to 1. The sum is taken as complex numbers, as NumPy is slow along a last axis of 2.
+    xy = (down.view(np.complex64) + across.view(np.complex64).T).view(np.float32).reshape(len(down), -1, 2)
+    if valid.all():
+        inside = np.abs(xy) < 1
+        on_data = inside[..., 0] & inside[..., 1]
+    else:
+        on_data = _interpolate(valid[None].astype(np.float32), xy, "bilinear")[0] > 0.5
+    return _interpolate(pixels, xy, mode), on_data
 
 
 def jitter(colours: np.ndarray, strength: float, rng: np.random.Generator) -> np.ndarray:
@@ -58,7 +55,8 @@ def published_jitter(colours: np.ndarray, strengths: Sequence[float], rng: np.ra
     return colours
 
 
-def _interpolate(image: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """An image (C, H, W), with 0 round it, at complex points (N,) whose parts run from -1 to 1 across it."""
-    grid = torch.from_numpy(points.view(np.float32).reshape(1, 1, -1, 2))
-    return F.grid_sample(torch.from_numpy(image)[None], grid, align_corners=False)[0, :, 0].numpy()
+def _interpolate(image: np.ndarray, xy: np.ndarray, mode: str) -> np.ndarray:
+    """An image (C, ...), with 0 round it, at points (H, W, 2) that run from -1 to 1 across it."""
+    return F.grid_sample(torch.from_numpy(image)[None], torch.from_numpy(xy)[None], mode, align_corners=False)[
+        0
+    ].numpy()

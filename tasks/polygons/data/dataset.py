@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
+from common import added
 from tasks.polygons.data.augment import jitter, published_jitter, warp
 from tasks.polygons.data.ground import Ground, Place, Places, Views, window_areas
 from tasks.polygons.data.imagery import Imagery, View, Window
@@ -38,6 +40,8 @@ class CropConfig:
     """In place of `zoom`: the least and the most image pixels to a crop's pixel, drawn uniformly."""
     colour_jitter: tuple[float, float, float, float] | None = None
     """In place of `jitter`, for RGB: the most change in brightness, contrast, saturation and hue (of a full turn)."""
+    interpolation: Literal["bilinear", "bicubic"] = added("bilinear", before="bilinear")
+    """How a turned crop is sampled. `bicubic` keeps it nearly as sharp as the images that are predicted."""
 
 
 class Crops:
@@ -88,7 +92,7 @@ class Crops:
         down, across = centre + turn * 1j * steps, turn * steps
         if rng.random() < 0.5:  # mirror
             across, start, end = -across, size - start.conj(), size - end.conj()
-        image, on_data = warp(pixels, has_data, window, down, across)
+        image, on_data = warp(pixels, has_data, window, down, across, self.cfg.interpolation)
         colours, valid = image.reshape(len(image), -1), on_data.astype(np.float32)
         if self.cfg.colour_jitter:
             image = published_jitter(colours, self.cfg.colour_jitter, rng).reshape(image.shape)

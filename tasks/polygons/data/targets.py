@@ -4,6 +4,7 @@ Polygons are augmented first and drawn afterwards, so angles are never resampled
 proportional to the length of the walls, which keeps it cheap enough to do for every crop.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -50,15 +51,12 @@ def draw_targets(sides: Segments, walls: Segments, shape: Shape) -> dict[str, np
     angle = np.zeros_like(nearest)
     angle[pixel[wins]] = runs.each(np.angle(walls.end - walls.start)[runs.wall])[wins]
 
-    from_corner = runs.each(1j * (runs.row + 0.5) - walls.start[runs.wall])
-    from_corner.real += runs.col + 0.5
-    edge, corner = np.zeros((2, len(nearest)), np.float32)
+    edge = np.zeros_like(nearest)
     edge[pixel[wins]] = _soft_mask(distance[wins], EDGE_WIDTH / 2)
-    np.maximum.at(corner, pixel, _soft_mask(np.abs(from_corner).astype(np.float32), CORNER_RADIUS))
     return {
         "interior": coverage(sides, shape),
         "edge": edge.reshape(shape),
-        "corner": corner.reshape(shape),
+        "corner": _discs(walls.start, shape, CORNER_RADIUS),
         "angle": angle.reshape(shape),
     }
 
@@ -97,6 +95,18 @@ def draw_published_weights(sides: Segments, shape: Shape) -> dict[str, np.ndarra
     half = WEIGHT_STEP // 2
     area = area.repeat(WEIGHT_STEP, axis=1)[:, half : half + width].repeat(WEIGHT_STEP, axis=0)
     return {"gap": gap[:height, :width], "area": area[half : half + height]}
+
+
+def _discs(centres: np.ndarray, shape: Shape, radius: float) -> np.ndarray:
+    """A soft mask (H, W) of the pixels within `radius` of any of some complex points."""
+    steps = np.arange(-math.ceil(radius), math.ceil(radius) + 1)
+    rows, cols = np.floor(centres.imag)[:, None, None] + steps[:, None], np.floor(centres.real)[:, None, None] + steps
+    distance = np.hypot(rows + 0.5 - centres.imag[:, None, None], cols + 0.5 - centres.real[:, None, None])
+    inside = (rows >= 0) & (rows < shape[0]) & (cols >= 0) & (cols < shape[1])
+    pixel = (rows * shape[1] + cols)[inside].astype(np.intp)
+    mask = np.zeros(shape[0] * shape[1], np.float32)
+    np.maximum.at(mask, pixel, _soft_mask(distance[inside].astype(np.float32), radius))
+    return mask.reshape(shape)
 
 
 def _stretched(values: np.ndarray) -> np.ndarray:
