@@ -14,11 +14,13 @@ from tasks.polygons.data import imagery, towns
 from tasks.polygons.data.cleaning import Notes
 from tasks.polygons.data.dataset import CropConfig, Crops
 from tasks.polygons.data.demo import PIXEL_SIZE, write_geotiff
+from tasks.polygons.data.formats.layouts import find_scenes
 from tasks.polygons.data.formats.mosaic import groups_of, join_rasters, mosaic_of, move_pixels, repeats
 from tasks.polygons.data.formats.rasters import Raster, open_raster
 from tasks.polygons.data.formats.tile_names import place_tiles, tile_addresses, without_covered_tiles
 from tasks.polygons.data.imagery import Imagery
 from tasks.polygons.data.records import Outlines, Scene
+from tasks.polygons.geometry.segments import Segments, coverage
 from tests.polygons.files import write_photo
 from tests.polygons.shapes import best_ious
 from tests.polygons.towns import picture_of, street, write_grid, write_piece
@@ -161,6 +163,19 @@ def test_crops_run_across_seams_and_show_no_wall_there(tmp_path, monkeypatch, by
         crop, same = (source.sample(0, np.random.default_rng(seed)) for source in (crops, expected))
         assert np.array_equal(crop["image"], same["image"])
         assert np.abs(crop["edge"] - same["edge"]).mean() < 0.002
+
+
+def test_buildings_that_are_traced_from_masks_are_mended_too(tmp_path):
+    houses = street(400, 180)
+    ids = sum(
+        (number + 1) * (coverage(Segments.of(houses[[number]]), (180, 400)) > 0.5) for number in range(len(houses))
+    )
+    write_grid(tmp_path / "images", waves(180, 400), 77)
+    write_grid(tmp_path / "gt", ids[None].astype(np.uint8), 77)
+    (town,) = towns.join_scenes(find_scenes([tmp_path]))
+    found = town.labels.near(town.raster.box)
+    assert len(found) == len(houses)
+    assert best_ious(houses, found).min() > 0.9
 
 
 def test_the_cut_where_the_imagery_ends_is_no_wall(tmp_path):

@@ -7,15 +7,17 @@ from operator import methodcaller
 import numpy as np
 
 from common import UserError, heartbeat
+from tasks.polygons.data.formats.masks import MaskOutlines
 from tasks.polygons.data.formats.mosaic import HAIRLINE, Mosaic, closed_union, groups_of, mosaic_of, move_pixels
 from tasks.polygons.data.formats.rasters import Raster
-from tasks.polygons.data.records import Labels, Scene
+from tasks.polygons.data.records import Scene
 from tasks.polygons.geometry.groups import linked_groups
 from tasks.polygons.geometry.lazy import shapely
 from tasks.polygons.geometry.shapes import MIN_AREA, NO_POLYGONS, Box, repair, trace_mask
 
 KEPT_PIXELS = 256e6  # the labels of a smaller set are mended once. Those of a larger one are, for each crop.
 CONTACT = 0.15  # px beyond a seam's own width, within which two pieces of an outline meet
+LOOSE_CUT = 1.5  # px: an outline that was traced from a mask may follow its image's border this far inside
 OVERHANG = 4.0  # px, and at least a metre: how far a building is continued where the imagery ends
 DATA_SIDE = 1024  # px: the size at which a file is read to outline its data
 
@@ -40,7 +42,7 @@ def _town(scenes: list[Scene], keep_labels: bool) -> Scene:
             for scene, footprint in zip(scenes, mosaic.footprints.geometries, strict=True)
         ]
         area = closed_union(np.array(areas))
-    return Scene(mosaic, TownLabels(mosaic, [scene.labels for scene in scenes], keep_labels), area=area)
+    return Scene(mosaic, TownLabels(mosaic, scenes, keep_labels), area=area)
 
 
 class TownLabels:
@@ -49,9 +51,12 @@ class TownLabels:
     A part's outlines end at its border, so the pieces on both sides of a seam are joined again.
     """
 
-    def __init__(self, mosaic: Mosaic, labels: Sequence[Labels | None], keep: bool = False) -> None:
-        self.mosaic, self.labels, self.keep = mosaic, labels, keep
-        self.files = tuple(dict.fromkeys(path for own in labels if own for path in own.files))
+    def __init__(self, mosaic: Mosaic, scenes: Sequence[Scene], keep: bool = False) -> None:
+        """`scenes` are those of the parts. With `keep`, all labels are mended at once, and held."""
+        self.mosaic, self.labels, self.keep = mosaic, [scene.labels for scene in scenes], keep
+        # Masks and COCO outlines are made image by image. Those from a map are cut exactly.
+        self.is_loose = [isinstance(scene.labels, MaskOutlines) or scene.image_id is not None for scene in scenes]
+        self.files = tuple(dict.fromkeys(path for own in self.labels if own for path in own.files))
         self.overhang = max(OVERHANG, 1 / min(mosaic.pixel_size or (1,)))
         self._shown: dict[int, shapely.Geometry] = {}
         self._data: dict[int, shapely.Geometry] = {}
@@ -85,10 +90,12 @@ class TownLabels:
             low, high = corners.min(axis=0), corners.max(axis=0)
             if self.labels[number] is None or shown.is_empty or (high <= low).any():
                 continue
-            found = _moved(methodcaller(method, (*low.tolist(), *high.tolist()))(self.labels[number]), part, mosaic)
+            found = methodcaller(method, (*low.tolist(), *high.tolist()))(self.labels[number])
+            found = _moved(_cut_at_the_border(found, part) if self.is_loose[number] else found, part, mosaic)
             if shown is not mosaic.footprints.geometries[number]:
-                found = shapely.get_parts(shapely.intersection(found, shown))
-                found = found[shapely.area(found) > MIN_AREA]
+                found = shapely.intersection(found, shown)
+            found = shapely.get_parts(found)
+            found = found[shapely.area(found) > MIN_AREA]
             pieces.append(found)
             owners.append(np.full(len(found), number))
         return np.concatenate(pieces), np.concatenate(owners)
@@ -154,6 +161,19 @@ class TownLabels:
                 data = data & shapely.union_all(_moved(outlines, part, self.mosaic))
             self._data[number] = data
         return self._data[number]
+
+
+def _cut_at_the_border(polygons: np.ndarray, part: Raster) -> np.ndarray:
+    """With the sides that follow the image's border moved onto it, so that they meet those from the other side."""
+    xy, owner = shapely.get_coordinates(polygons, return_index=True)
+    is_side = owner[1:] == owner[:-1]
+    moved, points = xy.copy(), xy[:, 0] + 1j * xy[:, 1]
+    for axis, border in enumerate((0, 0, *part.box[2:])):
+        is_near = np.abs(xy[:, axis % 2] - border) <= LOOSE_CUT
+        follows = np.flatnonzero(is_side & is_near[1:] & is_near[:-1])
+        ends = points[np.concatenate([follows, follows + 1])]
+        moved[np.isin(points, ends), axis % 2] = border  # by value, as a ring's first point is also its last
+    return shapely.set_coordinates(polygons.copy(), moved)
 
 
 def _moved(polygons: np.ndarray, source: Raster, target: Raster) -> np.ndarray:
