@@ -18,7 +18,7 @@ from tasks.depth.data.formats import read_scenes
 from tasks.depth.data.places import poses_of
 from tasks.depth.data.records import ReadOptions
 from tasks.depth.data.views import load_depth, load_image
-from tasks.depth.geometry.cameras import invert
+from tasks.depth.geometry.cameras import from_euler, invert
 from tests.depth.scenes import copy, read, write
 
 pytest.importorskip("av")
@@ -132,13 +132,24 @@ def test_footage_that_cannot_be_posed_says_how_to_film(tmp_path, said):
     assert said.text.count("finding features: 1 of") == 1  # a failure is remembered too
 
 
+def test_a_model_without_relief_is_refused():
+    """COLMAP can take a pan for a walk along a wall, and place every frame."""
+    from tasks.depth.data.footage.mapper import off_plane
+
+    points = np.random.default_rng(0).uniform([-1, -1, 2], [1, 1, 4], (200, 3))
+    for shift, refused in ((0, True), (0.3, False)):
+        moved = points @ from_euler(0.05, 0.2, 0).T + [shift, 0, 0]
+        relief = off_plane(points[:, :2] / points[:, 2:], moved[:, :2] / moved[:, 2:])
+        assert bool(projects._fault({"kept": 30, "placed": 30, "relief": relief})) == refused
+
+
 def test_a_folder_of_videos_outlives_a_bad_one_but_not_an_interruption(frames, tmp_path, monkeypatch, said):
     def posed(folder, job):
         """Stands in for pycolmap."""
         write(folder / "sparse/0/cameras.txt", "1 PINHOLE 64 48 50 50 32 24")
         lines = [f"{i + 1} 1 0 0 0 {i} 0 0 1 {name}\n\n" for i, name in enumerate(job["names"])]
         write(folder / "sparse/0/images.txt", "".join(lines))
-        return {"placed": len(lines), "points": 0, "error": 0}
+        return {"placed": len(lines), "points": 0, "error": 0, "relief": 0.1}
 
     def interrupted(folder, job):
         posed(folder, job)
@@ -168,6 +179,9 @@ def test_what_counts_as_footage(plain, tmp_path, monkeypatch):
     assert found("a", "1.jpg", "2.png", "3.jpeg", "notes.txt") == [("a", 3)]
     assert found("b", "x.mp4", "x.mov", "y.mkv", "cover.jpg", "._y.mkv") == [("x.mov", 1), ("x.mp4", 1), ("y", 1)]
     assert found("c", "one/images/1.jpg", "one/depth/1.png", "two/images/1.jpg") == [("one", 1), ("two", 1)]
+    (tmp_path / "live").mkdir()
+    write_video(tmp_path / "live" / "1.mov", np.zeros((2, 16, 16, 3), np.uint8))
+    assert found("live", "1.jpg", "2.jpg", "3.jpg") == [("live", 3)]
     with pytest.raises(UserError, match="Export them as JPEG"):
         found("d", "IMG_1.HEIC")
     write(plain / "source.mp4", "")

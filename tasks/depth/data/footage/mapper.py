@@ -2,7 +2,6 @@
 
 It is a program of its own, and imports nothing of the project, because pycolmap takes over signals, writes past
 Python's streams and ends the process on some faults. Each line that it prints, `label<tab>total`, is a step.
-
 The same images give the same model, with any number of threads.
 """
 
@@ -17,8 +16,9 @@ from typing import Any
 import numpy as np
 import pycolmap
 
+CPU = pycolmap.Device.cpu  # a GPU build would give other features, and take the trainer's memory
 FEATURE_SIZE = 1024  # pixels on the longer side; SIFT doubles that
-FEATURES, PEAK_THRESHOLD = 4096, 0.004  # the threshold is below COLMAP's, for dim rooms
+FEATURES, PEAK_THRESHOLD = 3000, 0.004  # the threshold is below COLMAP's, for dim rooms
 USUAL_FOCAL = 0.9  # of the longer side, to start from where no tag says; phones have 0.7 to 1
 MOST_THREADS = 8  # each holds a pyramid of some hundred MB
 NEIGHBOURS = {"video": (1, 2, 3, 5, 8, 13), "photos": (1, 2)}  # places ahead in name order that are matched
@@ -29,8 +29,10 @@ PAIRS_AT_ONCE = 100
 ENOUGH_PLACED = 0.9  # of the images; with fewer, the mapper tries again with `LENIENT`
 LENIENT = {"init_min_tri_angle": 4.0, "init_min_num_inliers": 40, "init_max_forward_motion": 1.0}
 LENIENT |= {"abs_pose_min_num_inliers": 15, "abs_pose_min_inlier_ratio": 0.15}
+SETTLED = 1e-4  # an adjustment ends once a step takes less than this share off the squared error
 MOST_ERROR, LEAST_ANGLE, LEAST_VIEWS = 2.0, 2.0, 3  # of a point that is kept: pixels at FEATURE_SIZE, degrees, images
 LEAST_POINTS = 12  # of an image that counts as placed
+RELIEF_IMAGES = 12  # about so many are compared with the farthest image that overlaps them well
 CENTRE_VIEWS = 15  # for each camera; fewer cannot tell where its principal point is
 CENTRE_GAIN, CENTRE_SHIFT = 0.005, 0.06  # moving it must take this share off the error, within this share of the side
 MEDIAN_DEPTH = 2.0  # about that of a room in metres, which suits weights that were trained on one
@@ -71,7 +73,7 @@ class Mapper:
         options.sift.max_num_features, options.sift.peak_threshold = FEATURES, PEAK_THRESHOLD
         for start in range(0, len(self.links), 4 * self.threads):
             links = self.links[start : start + 4 * self.threads]
-            pycolmap.extract_features(self.database, self.images, links, extraction_options=options, device="cpu")
+            pycolmap.extract_features(self.database, self.images, links, extraction_options=options, device=CPU)
             for _ in links:
                 step("finding features", len(self.links))
 
@@ -87,7 +89,7 @@ class Mapper:
         for start in range(0, len(pairs), PAIRS_AT_ONCE):
             some = pairs[start : start + PAIRS_AT_ONCE]
             listing.match_list_path.write_text("".join(f"{self.links[i]} {self.links[j]}\n" for i, j in some))
-            pycolmap.match_image_pairs(self.database, matching, listing, verifying, device="cpu")
+            pycolmap.match_image_pairs(self.database, matching, listing, verifying, device=CPU)
             for _ in some:
                 step("matching pairs", len(pairs))
 
@@ -102,8 +104,11 @@ class Mapper:
         # With several threads, sums are taken in no fixed order, and a resumed run would find other poses.
         options = pycolmap.IncrementalPipelineOptions(num_threads=1, random_seed=0, min_model_size=3)
         options.image_path = self.images
+        # Adjustments on the way are fewer and rougher than COLMAP's own, since `polished` follows.
         options.ba_global_frames_ratio = options.ba_global_points_ratio = 1.4
-        options.ba_global_max_refinements = 2
+        options.ba_global_max_refinements, options.ba_local_max_refinements = 2, 1
+        options.ba_global_max_num_iterations, options.ba_local_max_num_iterations = 25, 10
+        options.ba_global_function_tolerance = options.ba_local_function_tolerance = SETTLED
         options.mapper.mergedict(settings)
         pycolmap.set_random_seed(0)
         models = pycolmap.incremental_mapping(
@@ -133,8 +138,8 @@ class Mapper:
             image.name = self.names[self.links.index(image.name)]
         (self.work / "sparse" / "0").mkdir(parents=True)
         model.write(self.work / "sparse" / "0")
-        error = model.compute_mean_reprojection_error()
-        return result | {"placed": model.num_reg_images(), "points": model.num_points3D(), "error": error}
+        result |= {"placed": model.num_reg_images(), "points": model.num_points3D()}
+        return result | {"error": model.compute_mean_reprojection_error(), "relief": relief(model)}
 
 
 def tagged_focal(photo: str | None) -> float | None:
@@ -195,6 +200,36 @@ def cleaned(model: pycolmap.Reconstruction) -> pycolmap.Reconstruction:
     return model
 
 
+def relief(model: pycolmap.Reconstruction) -> float:
+    """How far points stray from a flat warp between two overlapping images, in lengths of the longer side.
+
+    A camera that only turns has none. COLMAP may still place it, with a wrong focal length and a made-up surface.
+    """
+    images = sorted(map(model.image, model.reg_image_ids()), key=lambda image: image.name)
+    seen = [{point.point3D_id: point.xy for point in image.get_observation_points2D()} for image in images]
+    cameras: list[Any] = [image.camera for image in images]
+    centres, strays = np.array([image.projection_center() for image in images]), []
+    for i in range(0, len(images), max(1, len(images) // RELIEF_IMAGES)):
+        shared = {j: sorted(seen[i].keys() & seen[j].keys()) for j in range(len(images)) if j != i}
+        least = max(LEAST_POINTS, max(map(len, shared.values()), default=0) / 3)
+        overlapping = [j for j in shared if len(shared[j]) >= least]
+        if not overlapping:
+            continue
+        j = overlapping[np.linalg.norm(centres[overlapping] - centres[i], axis=1).argmax()]
+        here, there = (cameras[k].cam_from_img(np.array([seen[k][n] for n in shared[j]])) for k in (i, j))
+        camera = cameras[j]
+        strays.append(off_plane(here, there) * camera.mean_focal_length() / max(camera.width, camera.height))
+    return float(np.median(strays)) if strays else 0.0
+
+
+def off_plane(here: np.ndarray, there: np.ndarray) -> float:
+    """The distance within which the best homography carries nine in ten of the points [N, 2] to their matches."""
+    here = np.column_stack([here, np.ones(len(here))])
+    rows = np.block([[here, 0 * here, -there[:, :1] * here], [0 * here, here, -there[:, 1:] * here]])
+    carried = here @ np.linalg.eigh(rows.T @ rows)[1][:, 0].reshape(3, 3).T
+    return float(np.percentile(np.linalg.norm(carried[:, :2] / carried[:, 2:] - there, axis=1), 90))
+
+
 def polished(model: pycolmap.Reconstruction) -> pycolmap.Reconstruction:
     """Adjusted to the points that are left, with the principal point freed if the images clearly tell where it is.
 
@@ -202,6 +237,7 @@ def polished(model: pycolmap.Reconstruction) -> pycolmap.Reconstruction:
     """
     options = pycolmap.BundleAdjustmentOptions(print_summary=False)
     options.ceres.solver_options.num_threads, options.ceres.solver_options.max_num_iterations = 1, 20
+    options.ceres.solver_options.function_tolerance = SETTLED / 10
     pycolmap.bundle_adjustment(model, options)
     model.update_point_3d_errors()
     if model.num_reg_images() < CENTRE_VIEWS * model.num_cameras():

@@ -38,6 +38,7 @@ LEAST_SIZE = 64  # pixels
 LEAST_TRAVEL = 0.02  # of the longer side, over a whole video
 WIDE_SPACING = 0.15  # of the longer side; frames further apart share little
 LEAST_PLACED, MOST_PLACED = 0.2, 0.8  # shares of the frames: fewer are a failure, and a warning
+LEAST_RELIEF = 0.005  # of the longer side; a pan past a walking animal had 0.003, and a walk in a room 0.018
 FEW_FEATURES = 100  # in the median frame
 LENS_TAGS = (ExifTags.Base.FocalLength, ExifTags.Base.FocalLengthIn35mmFilm, ExifTags.Base.DigitalZoomRatio)
 HOW_TO_FILM = (
@@ -65,7 +66,8 @@ def posed_project(clip: Clip, options: ReadOptions) -> Path:
     for note in record["notes"]:
         log.warning(f"{clip.source}: {note}")
     if record["fault"]:
-        raise FootageError(f"Cannot find the camera's poses in {clip.source}: {record['fault']}. {HOW_TO_FILM}")
+        doubtful = f" To use what was found anyway, give --data {folder}." if (folder / "sparse").is_dir() else ""
+        raise FootageError(f"Cannot find the poses of {clip.source}: {record['fault']}. {HOW_TO_FILM}{doubtful}")
     kept, placed, (height, width) = record["kept"], record["placed"], record["size"]
     log.info(
         f"{clip.source}: kept {kept} of {record['frames']} frames at {width}x{height}, and placed {placed} of them, "
@@ -130,6 +132,7 @@ def _write_photos(clip: Clip, options: ReadOptions, images: Path, record: Record
             skipped.add(photo.name, error.reason)
             continue
         stem = photo.name if photo.stem.lower() in stems else photo.stem  # a.jpg beside a.png
+        stem = stem.encode(errors="replace").decode()  # a model holds its names as UTF-8
         stems.add(stem.lower())
         write_image(images / f"{stem}.jpg", pixels)
         camera = cameras.setdefault(f"{size} {lens}", {"names": [], "original": str(photo.absolute())})
@@ -182,7 +185,7 @@ def _map(folder: Path, job: Record) -> Record:
 def _fault(record: Record) -> str | None:
     kept, placed = record["kept"], record["placed"]
     if placed >= max(LEAST_FRAMES, LEAST_PLACED * kept):
-        return None
+        return None if record["relief"] >= LEAST_RELIEF else "it shows no depth: the camera only turns, or all is flat"
     if record["features"] < FEW_FEATURES:
         cause = "they are too blank, dark or blurred"
     elif record["linked"] < MOST_PLACED * kept:

@@ -30,8 +30,8 @@ from tasks.depth.data.footage.projects import FootageError, posed_project
 from tasks.depth.data.formats import colmap, ddad, kitti, kitti_odometry, nerfstudio, plain, scannet, seven_scenes, tum
 from tasks.depth.data.places import has_depth
 from tasks.depth.data.records import Read, ReadOptions, Scene, keep_usable
-from tasks.vision.files import list_folders
-from tasks.vision.video import VideoError
+from tasks.vision.files import list_files, list_folders
+from tasks.vision.video import VIDEO_SUFFIXES, VideoError
 
 log = logging.getLogger("quartet")
 
@@ -125,6 +125,8 @@ def find_parts(path: Path, options: ReadOptions) -> list[Part]:
     if found[0][1] == path:
         for folder in _passed_over(path, found[0][0]):
             log.warning(f"{path}: the data set in {folder.name}/ is not read with it. --data can name that one too.")
+    elif videos := list_files(path, VIDEO_SUFFIXES):
+        log.warning(f"{path} holds posed data, so videos such as {videos[0].name} are not read. --data can name them.")
     if unposed:
         log.warning(f"{path}: {len(unposed)} folders have images but no poses and are left out, such as {unposed[0]}.")
     if (options.train_list or options.val_list) and all(reader is not kitti for reader, _ in found):
@@ -162,6 +164,8 @@ def footage_scenes(path: Path, options: ReadOptions, read: Callable[[Path, ReadO
         log.warning(f"{path} is taken as bare photos. For the poses that lie beside it, give --data {path.parent}.")
     scenes, failures = [], []
     for clip in clips:
+        if not clip.is_video and clip.source.name in IMAGE_FOLDERS and clip.source.with_name("depth").is_dir():
+            log.warning(f"The depth/ beside {clip.source} is not used for photos without poses. See docs/depth.md.")
         try:
             project = posed_project(clip, options)
         except (FootageError, VideoError) as error:
