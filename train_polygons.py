@@ -43,10 +43,11 @@ from tasks.polygons.data.dataset import CropConfig, Crops, Tiles
 from tasks.polygons.data.demo import demo_folder
 from tasks.polygons.data.imagery import Imagery
 from tasks.polygons.data.splits import load_data, load_val_scenes, measure_imagery, read_scenes
+from tasks.polygons.data.unmapped import warn_of_unmapped
 from tasks.polygons.losses import COUPLING_TERMS, TERMS, coupling_losses, field_losses, mask_loss
 from tasks.polygons.metrics import crop_iou, score_baseline, score_tile, summarise_with_baseline
 from tasks.polygons.model.network import FrameFieldNet, ModelConfig
-from tasks.polygons.options import TaskConfig
+from tasks.polygons.options import TaskConfig, with_trained_decoder
 from tasks.polygons.pixel_weights import Shares, measure_class_shares, pixel_weights
 from tasks.polygons.predict.export import write_predictions
 from tasks.polygons.predict.inference import predict_maps
@@ -96,27 +97,32 @@ class LossConfig:
 
 @dataclass
 class Config(TaskConfig):
-    max_steps: int = 2400
-    batch_size: int = 8
+    max_steps: int = 1400
+    batch_size: int = 4
     learning_rate: float = 2e-3
     backbone_lr_scale: float = 0.3
     warmup: float = 0.03
     max_grad_norm: float = 5.0
-    eval_every: int = 600
-    save_every: int = 300
+    eval_every: int = 700
+    save_every: int = 350
     best_metric: tuple[str, ...] = ("ap:max", "iou:max")
 
-    model: ModelConfig = field(default_factory=ModelConfig)
-    crops: CropConfig = field(default_factory=CropConfig)
+    model: ModelConfig = field(
+        default_factory=lambda: ModelConfig(widths=(128, 96, 64, 32), quarter_heads=True, frozen_stages=1)
+    )
+    crops: CropConfig = field(default_factory=lambda: CropConfig(size=128, zoom=1.4, interpolation="bicubic"))
     loss: LossConfig = field(default_factory=LossConfig)
 
     def resolve(self) -> None:
         super().resolve()
         if self.model.unet == "published" and self.backbone_weights == "auto":
             self.backbone_weights = TORCHVISION_WEIGHTS.get(self.model.backbone, "auto")
+        if self.backbone_weights == "none" or self.model.backbone == "tiny":
+            self.model.frozen_stages = 0  # random weights are not worth keeping
 
     def validate(self) -> None:
         super().validate()
+        self.model = with_trained_decoder(self.model, self)
         self.require_at_least(1e-3, "crops.zoom_range")
         self.require_at_least(0, *(f"loss.{name}" for name in asdict(self.loss) if name != "pixel_weights"))
         self.require_at_least(0, "crops.jitter", "crops.colour_jitter", "crops.seek_buildings")
@@ -142,12 +148,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         "model": {"backbone": "resnet101", "unet": "published", "statistics": "synced", "dropout": 0.2},
         "model.widths": (256, 256, 256, 64, 128),
         "model.full_width": 32,
+        "model.quarter_heads": False,
+        "model.frozen_stages": 0,
         "crops": {"size": 300, "zoom_range": (0.75, 1.5), "colour_jitter": (0.05, 0.05, 0.5, 0.1), "seek_buildings": 0},
+        "crops.interpolation": "bilinear",
         "loss": {"align": 1.0, "align90": 0.2, "dice": 0.2, "edge_boost": 0.0, "gap_boost": 50.0},
         "loss.pixel_weights": "class_and_size",
         "loss.calibration_batches": 25,
         "tiles": {"size": 1024, "overlap": 200, "views": 1},
-        "polygonize": {"fit": "published", "simplify": "published", "tolerance": 1.0},
+        "polygonize": {"method": "asm", "fit": "published", "simplify": "published", "tolerance": 1.0},
         "finest_pixel_size": 0.0,
         "mosaic": False,
         "val_samples": 1000,
@@ -179,6 +188,8 @@ def make_sets(cfg: Config) -> tuple[Sampler, dict[str, Tiles], Imagery]:
     scenes, val_scenes = load_data(cfg, lazy=True)
     imagery = measure_imagery(scenes, cfg)
     crops = Crops(scenes, imagery, cfg.crops, cfg.loss.gap_boost > 0, cfg.loss.pixel_weights != "even")
+    if cfg.data and not cfg.area:
+        warn_of_unmapped(crops.ground)
     # A step's batch depends only on the seed and the step, which is what makes a resume exact.
     sampler = Sampler([crops], cfg)
     if cfg.overfit:

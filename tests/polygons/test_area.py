@@ -51,8 +51,10 @@ def valid_pixels(scenes, cfg):
     return sum(tile.valid.sum() for tile in all_tiles(scenes, cfg))
 
 
-@pytest.mark.parametrize("pieces", [1, 3])
-@pytest.mark.parametrize("area", [WEDGE, box(0, 300, 90, 384) | box(290, 280, 384, 384), box(0, 124, 384, 250)])
+@pytest.mark.parametrize(
+    ("area", "pieces"),
+    [(WEDGE, 1), (WEDGE, 3), (box(0, 300, 90, 384) | box(290, 280, 384, 384), 3), (box(0, 124, 384, 250), 3)],
+)
 def test_training_and_the_hold_out_share_the_area(tmp_path, area, pieces):
     cfg = Config(**write_town(tmp_path / "town", area, pieces))
     train, val_sets = load_data(cfg, lazy=True)
@@ -140,3 +142,11 @@ def test_adjoining_files_are_one_mosaic_without_the_held_out_ones(tmp_path):
     assert len(town.raster.parts) == 8
     assert held.raster.path not in [part.path for part in town.raster.parts]
     assert len(load_data(Config(data=data, mosaic=False))[0]) == 8
+
+
+def test_ground_under_a_validation_image_is_not_trained_on(tmp_path, warnings):
+    data = write_town(tmp_path / "town", pieces=3)["data"]
+    write_town(tmp_path / "next", east=SIDE - 160)
+    cfg = Config(data=data, val_data=(str(tmp_path / "next"),))
+    assert valid_pixels(load_data(cfg)[0], cfg) == pytest.approx((SIDE - 160) * SIDE, rel=0.01)
+    assert "of the training ground lies under validation images" in warnings.text

@@ -89,14 +89,13 @@ def within_area(scenes: Sequence[Scene], path: Path, source: object, may_miss: b
 
 def ground_in_use(scene: Scene) -> float:
     """In square metres, or in pixels if their size is not known."""
-    pixels = np.prod(scene.raster.shape) if scene.area is None else scene.area.area
-    return float(pixels * np.prod(scene.raster.pixel_size or 1))
+    return float(scene.ground.area * np.prod(scene.raster.pixel_size or 1))
 
 
 def _count_buildings(scenes: Sequence[Scene]) -> int:
     count = 0
     for scene in scenes:
         assert scene.labels is not None
-        ground = shapely.box(*scene.raster.box) if scene.area is None else scene.area
+        ground = scene.ground
         count += int(shapely.intersects(ground, shapely.centroid(scene.labels.near(ground.bounds))).sum())
     return count

@@ -12,6 +12,8 @@ from tasks.polygons.data.dataset import Crops, Tile, Tiles
 from tasks.polygons.data.formats.crs import describe_crs
 from tasks.polygons.data.formats.masks import MaskOutlines
 from tasks.polygons.data.records import Scene
+from tasks.polygons.data.towns import TownLabels
+from tasks.polygons.data.unmapped import warn_of_unmapped
 from tasks.polygons.geometry.lazy import shapely
 from tasks.polygons.geometry.segments import count_vertices
 from tasks.polygons.predict.pictures import crop_sheet, draw_labels
@@ -52,21 +54,25 @@ def check_set(name: str, scenes: Sequence[Scene], tiles: Tiles, crop_size: int) 
     log.info(
         f"{name}: {len(area)} buildings on {built:.1%} of the ground, typically {side:.0f} px "
         f"across, with {vertices / max(len(area), 1):.1f} vertices each; {empty} of {len(areas)} tiles have none; "
-        f"{1 - valid / pixels:.1%} of the pixels are nodata"
+        f"{1 - valid / pixels:.1%} of the pixels are nodata or not in use"
     )
     doubts = {
         "most tiles have no building. Unlabelled ones would be learnt as background.": empty > len(areas) / 2,
         "buildings are too small for their walls to be learnt. Try a finer --pixel_size.": 0 < side < SMALLEST_BUILDING,
         "buildings are as large as a crop. Raise --pixel_size or --crops.size.": side > LARGEST_BUILDING * crop_size,
         "the labels cover more ground than a town's roofs do. Are they all buildings?": built > DENSEST_TOWN,
-        "in a mask, attached buildings come out as one unless they have different ids.": any(
-            isinstance(scene.labels, MaskOutlines) for scene in scenes
-        ),
+        "in a mask, attached buildings come out as one unless they have different ids.": any(map(_has_masks, scenes)),
     }
     for doubt, applies in doubts.items():
         if applies:
             log.warning(f"{name}: {doubt}")
+    warn_of_unmapped(tiles.all_windows.ground, name)
     return picture_grid([[draw_labels(tile) for tile in fullest]])
+
+
+def _has_masks(scene: Scene) -> bool:
+    parts = scene.labels.labels if isinstance(scene.labels, TownLabels) else [scene.labels]
+    return any(isinstance(labels, MaskOutlines) for labels in parts)
 
 
 def sample_crops(crops: Crops, seed: int, count: int = 8) -> np.ndarray:

@@ -39,6 +39,11 @@ class Scene:
     rows: tuple[float, float] = (0.0, 1.0)  # the part in use, as shares of the height or else of the `area`
     area: Any = None  # a (Multi)Polygon in the image's pixels, if only a part of the image is labelled ground
 
+    @property
+    def ground(self) -> "shapely.Geometry":
+        """The `area`, or else the whole image."""
+        return shapely.box(*self.raster.box) if self.area is None else self.area
+
     @cached_property
     def in_use(self) -> Any:
         """The `rows` of the `area`, if there is one."""

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,14 +13,14 @@ from common import UserError
 from tasks.polygons.data.area import ground_in_use
 from tasks.polygons.data.demo import demo_folder
 from tasks.polygons.data.formats.layouts import real_paths
-from tasks.polygons.data.formats.mosaic import groups_of, repeats
+from tasks.polygons.data.formats.mosaic import repeats
 from tasks.polygons.data.formats.ogr import GIS_SUFFIXES
 from tasks.polygons.data.formats.selection import LabelConfig
 from tasks.polygons.data.ground import Headers
 from tasks.polygons.data.imagery import MEASURED_IMAGES, Imagery, median_pixel_size
 from tasks.polygons.data.index import ReadOptions, index_scenes, scenes_in
+from tasks.polygons.data.joining import TOUCHING, joined
 from tasks.polygons.data.records import Scene, any_building
-from tasks.polygons.data.towns import join_scenes
 from tasks.polygons.geometry.lazy import shapely
 from tasks.vision.files import list_folders
 from tasks.vision.index import Index, Rows, Scan, indexed
@@ -30,7 +29,6 @@ log = logging.getLogger("quartet")
 
 HELD_OUT_SHARE = 0.15
 TOP_ROWS, OTHER_ROWS = (0.0, HELD_OUT_SHARE), (HELD_OUT_SHARE, 1.0)
-TOUCHING = 1e-3  # images that share less of their ground than this only adjoin
 INRIA_TILE = re.compile(r"(austin|chicago|kitsap|tyrol-w|vienna)(\d+)")
 INRIA_VAL_TILES = 5  # the first of each town, by convention
 
@@ -66,7 +64,7 @@ def read_scenes(paths: Sequence[Path], cfg: DataOptions, need_labels: bool = Tru
 
 def load_val_scenes(cfg: DataOptions, lazy: bool = False) -> dict[str, Sequence[Scene]]:
     """The scenes of each set in --val_data, as `load_data` gives them."""
-    val_scenes = {name: _joined(scenes_in(index), index, cfg) for name, index in _val_indexes(cfg).items()}
+    val_scenes = {name: _for_scoring(index, cfg) for name, index in _val_indexes(cfg).items()}
     return val_scenes if lazy else {name: list(part) for name, part in val_scenes.items()}
 
 
@@ -97,47 +95,32 @@ def _open_data(cfg: DataOptions) -> tuple[Sequence[Scene], dict[str, Sequence[Sc
         val_indexes = _val_indexes(cfg)
         roots, indexes = [*train_parts, *_val_parts(cfg).values()], [index, *val_indexes.values()]
         split = _stored(roots, indexes, lambda: Split(_not_among(scenes, *map(scenes_in, val_indexes.values())), []))
-        val_scenes = {name: _joined(scenes_in(found), found, cfg) for name, found in val_indexes.items()}
-        return _joined(scenes.take(split.train), index, cfg, for_training=True), val_scenes
+        val_scenes = {name: _for_scoring(found, cfg) for name, found in val_indexes.items()}
+        return _for_training(scenes.take(split.train), index, cfg, indexes[1:]), val_scenes
     if val_parts := [val_part for _, val_part in splits if val_part]:
         log.info(f"Validating on the data's own split: {', '.join(map(str, val_parts))}")
         labels = [path for path in paths if path.suffix.lower() in (".geojson", *GIS_SUFFIXES)]
         found = _index([*val_parts, *labels], cfg, area_may_miss=True)
-        return _joined(scenes, index, cfg, for_training=True), {"val": _joined(scenes_in(found), found, cfg)}
+        return _for_training(scenes, index, cfg, [found]), {"val": _for_scoring(found, cfg)}
     joins = getattr(cfg, "mosaic", False)
     split = _stored(train_parts, [index], lambda: _choose_held_out(scenes, joins), joins)
     log.info(f"Holding out {split.description} for validation. --val_data names another set.")
-    if split.by_rows and (towns := _joined(scenes, index, cfg, for_training=True)) is not scenes:
+    if split.by_rows and (towns := _for_training(scenes, index, cfg)) is not scenes:
         return [replace(s, rows=OTHER_ROWS) for s in towns], {"val": [replace(s, rows=TOP_ROWS) for s in towns]}
     if split.by_rows:
         return scenes_in(index, OTHER_ROWS), {"val": scenes_in(index, TOP_ROWS)}
-    val = _joined(scenes.take(split.val), index, cfg)
-    return _joined(scenes.take(split.train), index, cfg, for_training=True), {"val": val}
+    return _for_training(scenes.take(split.train), index, cfg), {"val": _for_scoring(index, cfg, split.val)}
 
 
-def _joined(scenes: Rows[Scene], index: Index, cfg: DataOptions, for_training: bool = False) -> Sequence[Scene]:
-    """Some scenes of an index, with those that overlap as one mosaic. In training, those that adjoin are joined too."""
-    if not getattr(cfg, "mosaic", False) or index["scenes"]["transform"].present()[scenes.numbers].sum() < 2:
-        return scenes
+def _for_training(scenes: Rows[Scene], index: Index, cfg: DataOptions, val: Sequence[Index] = ()) -> Sequence[Scene]:
+    """Files are joined only after the split, so that no mosaic holds a validation file."""
+    return joined(scenes, index, apart_from=val) if getattr(cfg, "mosaic", False) else scenes
 
-    def build(scan: Scan) -> None:
-        rasters = [scene.raster for scene in scenes]
-        is_repeat = np.array(repeats(rasters))  # such as a second date of one place, which a mosaic would hide
-        own = np.flatnonzero(~is_repeat)
-        groups = [own[group] for group in groups_of([rasters[n] for n in own], overlapping_only=not for_training)]
-        groups += list(np.flatnonzero(is_repeat)[:, None])
-        scan.add("groups", {"size": np.array(list(map(len, groups)))})
-        scan.add("members", {"scene": np.concatenate(groups)})
-        if mosaics := [group for group in groups if len(group) > 1]:
-            kind = "training" if for_training else "validation"
-            log.info(f"{sum(map(len, mosaics))} {kind} images are joined into {len(mosaics)} mosaics.")
 
-    settings = [index.id, zlib.crc32(np.array(scenes.numbers, np.int64).tobytes()), for_training]
-    stored = indexed("polygons/towns", scenes[0].raster.path, settings, build)
-    if len(stored["groups"]) == len(scenes):
-        return scenes
-    groups = np.split(stored["members"]["scene"], stored["groups"]["size"].cumsum()[:-1])
-    return join_scenes(list(scenes), [group.tolist() for group in groups])
+def _for_scoring(index: Index, cfg: DataOptions, chosen: Sequence[int] | None = None) -> Sequence[Scene]:
+    """Files that overlap are joined, so that each place counts once."""
+    scenes = scenes_in(index) if chosen is None else scenes_in(index).take(chosen)
+    return joined(scenes, index, overlapping_only=True) if getattr(cfg, "mosaic", False) else scenes
 
 
 def _read_options(cfg: DataOptions) -> ReadOptions:
