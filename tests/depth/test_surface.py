@@ -139,10 +139,15 @@ def test_noise_outliers_and_fat_edges_do_not_reach_the_mesh(tmp_path):
             depth[top : top + 12, left : left + 12] *= rng.choice([0.6, 0.8, 1.3])
         return depth * rng.normal(1, 0.005, SIZE) * rng.normal(1, 0.005)
 
-    mesh, info = surface_of(tmp_path, Tracer(spoil), orbit(16, degrees=180))
+    poses = orbit(16, degrees=180)
+    mesh, info = surface_of(tmp_path, Tracer(spoil), poses)
     assert np.mean(off_scene(mesh.vertices) < info["voxel"]) > 0.99
     assert off_scene(mesh.vertices).max() < 3 * info["voxel"]
-    assert mesh.area_faces[off_ball(mesh.triangles_center) < 0.05].sum() > 2 * np.pi * RADIUS**2
+    # The outliers leave no holes: each spot of the ball that faces a camera to within 35 degrees is there.
+    spots = trimesh.creation.icosphere(3).vertices
+    sights = np.array(poses)[:, :3, 2]
+    spots = RADIUS * spots[(spots @ -sights.T).max(1) > np.cos(np.radians(35))]
+    assert np.linalg.norm(spots[:, None] - mesh.vertices, axis=-1).min(1).max() < 1.5 * info["voxel"]
 
 
 def test_a_road_is_whole_though_it_is_seen_at_a_grazing_angle(tmp_path):

@@ -17,7 +17,6 @@ AMPLE_ANGLE = np.radians(5.0)
 WITNESSES = 8  # views that each one is checked against
 CANDIDATES = 300  # the nearest cameras, among which they are chosen
 PROBES = 200  # points of a view, by which they are chosen
-CONFIRMATIONS = 2
 CLEAR_MISS = 2  # tolerances by which a point must float before another view's surface to count against it
 
 
@@ -62,12 +61,11 @@ def choose_witnesses(view: DepthView, world_from_cameras: np.ndarray) -> list[in
 
 
 def confirmed(view: DepthView, witnesses: list[DepthView]) -> Tensor:
-    """[H, W]: the pixels that enough witnesses confirm, and that fewer of them see through."""
+    """[H, W]: the pixels that some witness confirms, unless more of them see through the point."""
     pixels = view.usable()
     agreeing, objecting = _votes(view, pixels, witnesses)
-    needed = max(1, min(CONFIRMATIONS, len(witnesses) - 1))
     good = np.zeros(view.size, bool)
-    good.flat[pixels[(agreeing >= needed) & (objecting < agreeing)]] = True
+    good.flat[pixels[(agreeing > 0) & (objecting <= agreeing)]] = True
     return torch.from_numpy(good)
 
 

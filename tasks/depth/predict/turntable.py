@@ -18,7 +18,8 @@ FILL = 0.92  # of a tile
 LEVEL_DOUBT = 0.02  # how far the cameras' x axes are expected to be off level, as a mean square
 LIGHT = np.array([-0.4, -0.25, -0.88])  # towards the lamp, in the eye's axes
 TINT = 0.45  # the share of the colour that shows height
-AMBIENT, BACKGROUND = 0.2, (0.13, 0.15, 0.19)
+AMBIENT = 0.2
+BACKGROUND = (0.68, 0.73, 0.8)  # both black and white things show against it
 
 
 def turntable(mesh: Mesh, world_from_cameras: np.ndarray) -> np.ndarray:
@@ -45,7 +46,7 @@ def turntable(mesh: Mesh, world_from_cameras: np.ndarray) -> np.ndarray:
         picture = fragments.to_image(fragments.interpolate(paint))[0].permute(1, 2, 0).numpy()
         drawn = fragments.mask[0, ..., None].numpy()
         coloured.append(np.where(drawn, picture[..., :3], BACKGROUND))
-        shaded.append(np.where(drawn, picture[..., 3:], BACKGROUND))
+        shaded.append(np.where(drawn, picture[..., 3:], 1))
     return picture_grid([coloured, shaded], [f"{turn} degrees" for turn in TURNS])
 
 
