@@ -77,8 +77,8 @@ class BaseConfig:
     """Samples per update, over all processes and micro-batches."""
     gradient_accumulation_steps: int = 1
     """Micro-batches that each process splits its share of the batch into."""
-    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
-    """`sgd` has a momentum of 0.9."""
+    optimizer: Literal["adamw", "adam", "sgd", "muon"] = "adamw"
+    """`sgd` has a momentum of 0.9. `muon` is Muon for filters and matrices, and AdamW for the rest."""
     learning_rate: float = 1e-3
     """The peak rate."""
     backbone_lr_scale: float = 1.0

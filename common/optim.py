@@ -14,6 +14,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from common import internals
 from common.config import BaseConfig
+from common.muon import Muon
 
 WARMUP_START = 25  # the warm-up begins at the peak rate divided by this
 BRIDGE = 1 / 3  # share of a continued run's new steps over which the rate eases into the new schedule
@@ -31,6 +32,8 @@ def make_optimizer(model: nn.Module, cfg: BaseConfig, lr_scales: dict[str, float
         {"params": own, "lr": scale * cfg.learning_rate, "lr_scale": scale, "weight_decay": cfg.weight_decay * decays}
         for (scale, decays), own in parameters.items()
     ]
+    if cfg.optimizer == "muon":
+        return Muon(groups, lr=cfg.learning_rate)
     if cfg.optimizer == "sgd":
         return SGD(groups, lr=cfg.learning_rate, momentum=0.9)
     return (Adam if cfg.optimizer == "adam" else AdamW)(groups, lr=cfg.learning_rate, fused=True)
