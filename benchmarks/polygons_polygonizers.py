@@ -15,12 +15,12 @@ from tasks.polygons.data.targets import ideal_maps
 from tasks.polygons.metrics import score_tile, summarise
 from tasks.polygons.predict.polygonize import PolygonizeConfig, polygonize
 
-METHODS = {method: PolygonizeConfig(method) for method in ("skeleton", "asm", "acm", "simple")}
+METHODS = {method: PolygonizeConfig(method) for method in ("skeleton", "square", "asm", "acm", "simple")}
 METHODS |= {
     f"paper {method}": PolygonizeConfig(method, tolerance=1.0, fit="published", simplify="published")
     for method in ("asm", "acm")
 }
-SCORES = ("ap", "ap50", "polygon_iou", "vertex_ratio", "polis", "mta")
+SCORES = ("ap", "ap50", "polygon_iou", "vertex_ratio", "square_share", "polis", "mta")
 
 
 def main() -> None:

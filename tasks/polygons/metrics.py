@@ -14,13 +14,16 @@ from tasks.polygons.data.targets import ideal_maps
 from tasks.polygons.geometry.frame_field import EDGE, INTERIOR, angle_between, coefficients_at, directions, right_angled
 from tasks.polygons.geometry.lazy import shapely
 from tasks.polygons.geometry.segments import Segments, count_vertices, coverage, ranges
-from tasks.polygons.geometry.shapes import encode_rle
+from tasks.polygons.geometry.shapes import Shape, encode_rle
 from tasks.polygons.geometry.walls import to_segments
 from tasks.polygons.predict.polygonize import Buildings
 
-HEADLINE = ("iou", "ap50", "field_error", "vertex_ratio", "ap", "ar")
+HEADLINE = ("iou", "ap50", "field_error", "vertex_ratio", "ap", "ar", "square_share")
+COUNTS = ("overlaps",)  # summed over the tiles, and not divided
 IOU_LEVELS = (0.1, 0.25, 0.5, 0.75, 0.9)
 MAX_STRETCH = 2.0  # in `mta`, a step whose projection is this many times longer or shorter has jumped a corner
+LEAST_TURN, SQUARE_WITHIN = 10.0, 5.0  # degrees: a vertex that turns less is no corner; a corner this near 90 is square
+LEAST_OVERLAP = 1e-3  # px²: less is rounding
 
 Ratios = dict[str, tuple[float, float]]  # each score as a numerator and a denominator, to be summed over tiles
 
@@ -61,6 +64,7 @@ def summarise(tiles: Sequence[TileScores], max_detections: int = 0) -> dict[str,
     tiles = sorted(tiles, key=lambda tile: tile.number)
     sums = {name: np.sum([tile.ratios[name] for tile in tiles], axis=0) for name in tiles[0].ratios}
     scores = {name: float(top / bottom) for name, (top, bottom) in sums.items() if bottom}
+    scores |= {name: float(sums[name][0]) for name in COUNTS if name in sums}
     scores |= coco_scores(tiles, max_detections)
     return {name: scores[name] for name in HEADLINE if name in scores} | scores
 
@@ -101,7 +105,29 @@ def score_polygons(found: np.ndarray, truth: np.ndarray, valid: np.ndarray) -> R
         "vertex_ratio": (n, m),
         "polis": (float(distances.mean()), 1) if len(distances) else (0, 0),
         "mta": (float(angles.sum()), len(angles)),
+        "square_share": square_corners(found, valid.shape),
+        "label_square_share": square_corners(truth, valid.shape),
+        "overlaps": (count_overlaps(found), 1),
     }
+
+
+def square_corners(polygons: np.ndarray, shape: Shape) -> tuple[int, int]:
+    """How many corners are square, and how many there are, less those where the border cuts a building."""
+    rings = shapely.get_rings(shapely.get_parts(polygons))
+    sides = Segments.of(shapely.polygons(rings) if len(rings) else rings)
+    spans, previous = sides.end - sides.start, np.arange(len(sides.owner)) - 1
+    previous[np.diff(sides.owner, prepend=-1) != 0] = np.flatnonzero(np.diff(sides.owner, append=-1))
+    turns = np.abs(np.angle(spans / spans[previous], deg=True))
+    x, y = sides.start.real, sides.start.imag
+    corners = turns[(turns > LEAST_TURN) & (np.minimum(x, y) >= 1) & (x <= shape[1] - 1) & (y <= shape[0] - 1)]
+    return int((np.abs(corners - 90) < SQUARE_WITHIN).sum()), len(corners)
+
+
+def count_overlaps(polygons: np.ndarray) -> int:
+    """The pairs of polygons that share more than a wall."""
+    i, j = shapely.STRtree(polygons).query(polygons, "intersects")
+    shared = shapely.intersection(polygons[i[i < j]], polygons[j[i < j]])
+    return int((shapely.area(shared) > LEAST_OVERLAP).sum())
 
 
 def polis(found: np.ndarray, truth: np.ndarray) -> np.ndarray:

@@ -65,6 +65,19 @@ def test_angles_are_measured_in_degrees():
     assert (baseline["field_error"], baseline["iou"]) == pytest.approx((25, HOUSE.area / 96**2), abs=0.01)
 
 
+def test_square_corners_are_pooled_over_tiles_less_cuts_and_flat_vertices():
+    gabled = shapely.Polygon([(10, 20), (30, 5), (50, 20), (50, 50), (30, 51), (10, 50)])  # 2 of 5
+    cut = shapely.Polygon([(0, 60), (30, 60), (30, 80), (0.5, 81)])  # 2 of 2
+    scores = summarise([score([HOUSE], [gabled, cut]), score([COURTYARD], [COURTYARD], 1)])
+    assert scores["square_share"] == (2 + 2 + 8) / (5 + 2 + 8)
+    assert scores["label_square_share"] == 1
+
+
+def test_overlapping_pairs_are_counted_and_shared_walls_are_not():
+    pile = [box(10, 10, 40, 40), box(30, 30, 60, 60), box(12, 12, 20, 20), box(60, 30, 80, 60)]
+    assert summarise([score(TERRACE, TERRACE), score([], pile, 1), score([], pile[:2], 2)])["overlaps"] == 3
+
+
 def test_finding_nothing_scores_zero_and_leaves_distances_undefined():
     scores = summarise([score([HOUSE], [])])
     assert scores["iou"] == scores["ap"] == scores["vertex_ratio"] == 0

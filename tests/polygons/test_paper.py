@@ -34,7 +34,7 @@ def paper(*flags):
 
 
 def published(maps, method):
-    return polygonize(maps, PolygonizeConfig(**PRESETS["paper"]["polygonize"], method=method)).polygons
+    return polygonize(maps, PolygonizeConfig(**PRESETS["paper"]["polygonize"] | {"method": method})).polygons
 
 
 def test_it_learns_when_shrunk_only_in_size(tmp_path):

@@ -18,10 +18,10 @@ from tasks.polygons.predict.inference import TileConfig, polygonize_strips, pred
 from tasks.polygons.predict.polygonize import PolygonizeConfig, polygonize
 from tests.polygons.shapes import COURTYARD, HOUSE, TERRACE, array, assert_clean, best_ious, iou
 
-METHODS = ["asm", "acm", "simple", "skeleton"]
+METHODS = ["square", "asm", "acm", "simple", "skeleton"]
 
 
-def redraw(*polygons, method="asm"):
+def redraw(*polygons, method="square"):
     return polygonize(ideal_maps(array(*polygons), (96, 96)), PolygonizeConfig(method)).polygons
 
 
@@ -31,7 +31,7 @@ def noise_maps(seed, shape):
     return maps.astype(np.float32)
 
 
-@pytest.mark.parametrize("method", ["asm", "acm"])
+@pytest.mark.parametrize("method", ["square", "asm", "acm"])
 def test_a_house_gets_its_four_corners_with_no_half_pixel_shift(method):
     (found,) = redraw(HOUSE, method=method)
     assert count_vertices(array(found)) == 4
@@ -45,17 +45,19 @@ def test_a_courtyard_stays_a_hole(method):
     assert iou(found, COURTYARD) > 0.92
 
 
-def test_a_shed_survives_but_a_faint_gap_in_a_wall_makes_no_sliver():
+@pytest.mark.parametrize("method", ["square", "asm"])
+def test_a_shed_survives_but_a_faint_gap_in_a_wall_makes_no_sliver(method):
     shed = affinity.rotate(box(40, 40, 47, 47), 20)
-    assert iou(redraw(shed)[0], shed) > 0.8
+    assert iou(redraw(shed, method=method)[0], shed) > 0.8
     maps = ideal_maps(array(box(10, 20, 48, 70), box(48, 20, 86, 70)), (96, 96))
     maps[1, 36:54, 42:54] = 1
     maps[1, 41:49, 46:50] = 0.4
-    assert len(polygonize(maps, PolygonizeConfig()).polygons) == 2
+    assert len(polygonize(maps, PolygonizeConfig(method)).polygons) == 2
 
 
-def test_neighbours_share_one_wall():
-    found = redraw(*TERRACE)
+@pytest.mark.parametrize("method", ["square", "asm"])
+def test_neighbours_share_one_wall(method):
+    found = redraw(*TERRACE, method=method)
     assert count_vertices(found) == 12
     assert best_ious(TERRACE, found).min() > 0.95
     assert shapely.coverage_is_valid(found)
@@ -72,7 +74,7 @@ def test_the_frame_closes_buildings_that_it_cuts(method):
     assert shapely.total_bounds(found)[:3].tolist() == [0, 0, 96]
 
 
-@pytest.mark.parametrize("method", ["asm", "acm"])
+@pytest.mark.parametrize("method", ["square", "asm", "acm"])
 def test_a_field_45_degrees_off_makes_no_saw_teeth(method):
     maps = ideal_maps(array(HOUSE), (96, 96))
     maps[2:] = right_angled(np.full((96, 96), np.radians(70)))
@@ -96,18 +98,21 @@ def test_any_maps_give_valid_polygons_inside_the_image(method):
         polygons, scores = polygonize(noise_maps(seed, (70, 90)), PolygonizeConfig(method))
         assert_clean(polygons)
         assert shapely.covers(box(0, 0, 90, 70), polygons).all()
-        assert ((scores > 0.5) & (scores <= 1)).all()
+        assert ((scores > (0 if method == "square" else 0.5)) & (scores <= 1)).all()
 
 
-def test_asm_recovers_real_outlines(samples):
+@pytest.mark.parametrize(("method", "square_share"), [("square", 0.85), ("asm", 0.5)])
+def test_real_outlines_are_recovered(samples, method, square_share):
     scenes = find_scenes([samples / "polygons/banepa_coco/val"])
     tiles, scored = Tiles(scenes, Imagery.measure([scenes[0].raster]), 768), []
     for tile in map(tiles.sample, range(len(tiles))):
         maps = ideal_maps(tile.polygons, tile.valid.shape)
-        scored.append(score_tile(tile, maps, polygonize(maps, PolygonizeConfig())))
+        scored.append(score_tile(tile, maps, polygonize(maps, PolygonizeConfig(method))))
     scores = summarise(scored)
     assert scores["ap"] >= 0.85
     assert scores["vertex_ratio"] <= 1.2
+    assert scores["square_share"] >= square_share
+    assert scores["overlaps"] == 0
 
 
 def in_strips(maps, rows):

@@ -35,11 +35,11 @@ def demo_folder() -> Path:
     return cached_folder("polygons-demo-1", write)
 
 
-def write_towns(folder: Path, seeds: range, size: int = 256) -> None:
+def write_towns(folder: Path, seeds: range, size: int = 256, odd: bool = False) -> None:
     """`images/town_<seed>.tif` and `labels.geojson`. Each seed has its own patch of ground."""
     features = []
     for seed in seeds:
-        image, buildings = draw_town(np.random.default_rng(seed), size)
+        image, buildings = draw_town(np.random.default_rng(seed), size, odd)
         path = folder / "images" / f"town_{seed}.tif"
         write_geotiff(path, image, west=ORIGIN[0] + seed * (size + 4 * LOT) * PIXEL_SIZE)
         for polygon in shapely.orient_polygons(shapely.transform(buildings, open_raster(path).to_lon_lat)):
@@ -58,8 +58,11 @@ def write_geotiff(path: Path, image: np.ndarray, west: float = ORIGIN[0], **prof
         dataset.write(image)
 
 
-def draw_town(rng: np.random.Generator, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """An aerial view (3, size, size) in uint8 of a turned grid of streets, and its buildings, uncut."""
+def draw_town(rng: np.random.Generator, size: int, odd: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """An aerial view (3, size, size) in uint8 of a turned grid of streets, and its buildings, uncut.
+
+    With `odd`, the buildings are slanted or round. Otherwise all their corners are square.
+    """
     from shapely import affinity
 
     angle, origin = rng.uniform(0, 90), size / 2 + rng.uniform(-LOT / 2, LOT / 2, 2)
@@ -79,7 +82,7 @@ def draw_town(rng: np.random.Generator, size: int) -> tuple[np.ndarray, np.ndarr
                 continue
             car = place(shapely.box(0, -2.5, 11, 2.5), (col + rng.random()) * pitch, (row + 0.5) * pitch)
             _paint(image, car, rng.random(3))
-            buildings += [place(shape, col * pitch, row * pitch) for shape in _lot(rng)]
+            buildings += [place(shape, col * pitch, row * pitch) for shape in (_odd_lot if odd else _lot)(rng)]
 
     sun = np.exp(2j * np.pi * rng.random())
     built = shapely.STRtree(buildings)
@@ -117,6 +120,33 @@ def _lot(rng: np.random.Generator) -> list["shapely.Polygon"]:
         walls = np.linspace(-0.55 * LOT, 0.55 * LOT, rng.integers(3, 6))
         return [shapely.box(a, -y + rng.choice([0, 0, 10]), b, y) for a, b in pairwise(walls)]
     return []
+
+
+def _odd_lot(rng: np.random.Generator) -> list["shapely.Polygon"]:
+    """Buildings around (0, 0) that squaring must leave as they are."""
+    from shapely import affinity
+
+    kind = rng.choice(["round", "oval", "apse", "regular", "leaning", "tapering", "cut corner", "terrace"])
+    x, y = rng.uniform(0.16, 0.36, 2) * LOT
+    slant = rng.choice([-1, 1]) * rng.uniform(6, 30)  # degrees
+    house, disc = shapely.box(-x, -y, x, y), shapely.Point(0, 0).buffer(x, 8)
+    if kind == "round":
+        return [disc]
+    if kind == "oval":
+        return [affinity.scale(disc, 1.2, y / x)]
+    if kind == "apse":
+        return [disc | shapely.box(-x, 0, x, y)]
+    if kind == "regular":
+        corners = 1.2 * x * np.exp(2j * np.pi * np.linspace(0, 1, rng.choice([3, 5, 6, 8]), endpoint=False))
+        return [shapely.Polygon(np.column_stack([corners.real, corners.imag]))]
+    if kind == "leaning":
+        return [affinity.skew(house, slant)]
+    if kind == "tapering":
+        return [shapely.Polygon([(-x, -y), (x, -y), (x * (1 - abs(slant) / 30), y), (-x, y)])]
+    if kind == "cut corner":
+        return [shapely.Polygon([(-x, -y), (x, -y), (x, 0), (0, y), (-x, y)])]
+    walls = np.linspace(-0.36 * LOT, 0.36 * LOT, 4)
+    return [affinity.skew(shapely.box(a, -y, b, y), slant, origin=(0, 0)) for a, b in pairwise(walls)]
 
 
 def _paint_roof(image: np.ndarray, building: "shapely.Polygon", rng: np.random.Generator) -> None:

@@ -26,12 +26,12 @@ class Walls:
         xy, line = shapely.get_coordinates(lines, return_index=True)
         points = xy[:, 0] + 1j * xy[:, 1]
         travelled = np.concatenate([[0], np.abs(np.diff(points)).cumsum()])
-        first, last = _first_and_last(line)
+        first, last = first_and_last(line)
         length = travelled[last] - travelled[first]
         steps = np.maximum(np.rint(length / spacing), np.where(points[first] == points[last], 4, 2))
         path, step = ranges(np.zeros_like(steps), steps + 1)
         sampled = np.interp(travelled[first][path] + length[path] * step / steps[path], travelled, points)
-        starts, ends = _first_and_last(path)
+        starts, ends = first_and_last(path)
         sampled[starts], sampled[ends] = points[first], points[last]
         return cls(*np.unique(sampled, return_inverse=True), path)
 
@@ -105,7 +105,7 @@ def centre_lines(wall: np.ndarray, shape: Shape) -> np.ndarray:
     points = cols + 1j * rows - (1.5 + 1.5j)
     ends = np.concatenate([points[linked, None] + [0, step] for step, linked in links.items()])
     ends = clamp(ends[~on_frame(ends, shape).all(axis=1)], shape)
-    return _merge(ends)
+    return merge_segments(ends)
 
 
 def building_faces(
@@ -131,15 +131,15 @@ def walls_around(faces: np.ndarray, shape: Shape) -> np.ndarray:
     ends = ends[np.lexsort(ends.T)]
     is_first = np.append(True, (ends[1:] != ends[:-1]).any(axis=1))[: len(ends)]
     ends = ends[is_first & ~on_frame(ends.mean(axis=1), shape)]
-    return _merge(ends)
+    return merge_segments(ends)
 
 
-def _merge(ends: np.ndarray) -> np.ndarray:
+def merge_segments(ends: np.ndarray) -> np.ndarray:
     """Segments (N, 2) joined into the longest paths that pass no junction."""
     segments = to_segments(ends)
     return shapely.get_parts(shapely.line_merge(shapely.multilinestrings(segments))) if len(ends) else segments
 
 
-def _first_and_last(line: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def first_and_last(line: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first and last position of each run of equal numbers."""
     return np.flatnonzero(np.diff(line, prepend=-1)), np.flatnonzero(np.diff(line, append=-1))

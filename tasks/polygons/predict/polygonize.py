@@ -4,7 +4,9 @@
     interior's contours   simple                  acm (active contours)
     skeleton of walls     skeleton                asm (active skeleton)
 
-Only the skeleton separates buildings that touch. published.py has the authors' way to trace and fit.
+Of these, only the skeleton separates buildings that touch. published.py has the authors' way to trace and fit.
+
+The default, `square`, takes four steps of its own: regions.py, outlines.py, squaring.py and faces.py.
 """
 
 from dataclasses import dataclass
@@ -17,8 +19,12 @@ from tasks.polygons.geometry.frame_field import EDGE, INTERIOR
 from tasks.polygons.geometry.lazy import shapely
 from tasks.polygons.geometry.walls import Walls, building_faces, clamp, trace_contours, trace_skeleton, walls_around
 from tasks.polygons.predict.energies import Energies, bilinear
+from tasks.polygons.predict.faces import faces_of, outline_scores
+from tasks.polygons.predict.outlines import trace_regions
 from tasks.polygons.predict.published import ACM_FIRST_PASS, fit_contours, fit_skeleton, trace_walls
+from tasks.polygons.predict.regions import find_regions
 from tasks.polygons.predict.simplify import simplify_at_corners, simplify_between_corners
+from tasks.polygons.predict.squaring import square_walls
 
 VERTEX_SPACING = 2.0  # px
 FIELD_REACH = 2.0  # the |f|² beyond which the field lets go of an edge: one that is far off would make saw teeth
@@ -31,16 +37,16 @@ ENERGY_WEIGHTS = ((1.0, 0.3, 0.1), (0.0, 0.1, 0.1), (0.1, 0.01, 0.005))
 
 @dataclass
 class PolygonizeConfig:
-    method: Literal["asm", "acm", "simple", "skeleton"] = "asm"
-    """asm and acm follow the frame field; asm and skeleton separate buildings that touch."""
+    method: Literal["asm", "acm", "simple", "skeleton", "square"] = "square"
+    """square makes corners square. It, asm and acm follow the field; it, asm and skeleton separate neighbours."""
     level: float = 0.5
     """The interior probability above which there is a building."""
     edge_level: float = 0.5
     """The edge probability above which there is a wall. Lower it to split more blocks into houses."""
     tolerance: float = 1.25
-    """How far simplification may move a clear wall, in pixels. asm and acm allow more on a faint one."""
+    """How far simplification may move a clear wall, in pixels. square, asm and acm allow more on a faint one."""
     min_wall: float = 3.0
-    """Shorter walls are merged into a corner, in pixels (asm, acm)."""
+    """Shorter walls are merged into a corner, in pixels (square, asm, acm)."""
     min_area: float = 10.0
     """Smaller polygons are dropped, in square pixels."""
     steps: int = 30
@@ -61,16 +67,19 @@ class PolygonizeConfig:
         """For the protocol of scores, such as `asm with the published fit`."""
         parts = {"fit": self.fit, "simplification": self.simplify}
         published = " and ".join(part for part, kind in parts.items() if kind == "published")
-        return f"{self.method} with the published {published}" if published and self.method != "simple" else self.method
+        applies = published and self.method not in ("simple", "square")
+        return f"{self.method} with the published {published}" if applies else self.method
 
 
 class Buildings(NamedTuple):
     polygons: np.ndarray  # valid shapely polygons that do not overlap
-    scores: np.ndarray  # the mean interior probability of each
+    scores: np.ndarray  # from 0 to 1: `outline_scores` for square, and otherwise the mean interior probability
 
 
 def polygonize(maps: np.ndarray, cfg: PolygonizeConfig) -> Buildings:
     """The buildings in maps (6, H, W), in pixels from the image's top-left corner."""
+    if cfg.method == "square":
+        return _squared(maps, cfg)
     interior = maps[INTERIOR]
     if cfg.method in ("acm", "simple"):
         lines = trace_contours(interior, cfg.level)
@@ -89,6 +98,16 @@ def polygonize(maps: np.ndarray, cfg: PolygonizeConfig) -> Buildings:
         if len(lines):
             lines = _simplified(_fitted(lines, maps, cfg), maps, cfg)
     return Buildings(*building_faces(lines, interior, cfg.level, cfg.min_area))
+
+
+def _squared(maps: np.ndarray, cfg: PolygonizeConfig) -> Buildings:
+    regions = find_regions(maps, cfg.level, cfg.edge_level)
+    lines = np.empty(0, object)
+    if regions.min() < regions.max():
+        walls, widths = trace_regions(regions, maps, cfg.level)
+        lines = square_walls(walls, widths, maps, cfg.tolerance, cfg.min_wall)
+    polygons = faces_of(lines, regions, cfg.min_area)
+    return Buildings(polygons, outline_scores(polygons, maps))
 
 
 def _fitted(lines: np.ndarray, maps: np.ndarray, cfg: PolygonizeConfig) -> Walls:

@@ -113,7 +113,7 @@ class _Graph:
         slots = order[is_bend[vertex[order]]].reshape(-1, 2)  # where each bend stands in `vertex`
         bends, pairs, neighbours = vertex[slots[:, 0]], slots // 2, vertex[slots ^ 1]
         error = _distance_to_segment(self.points[bends], *self.points[neighbours].T)
-        chosen = _cheapest_apart(error, pairs, (error < tolerance[bends]) & (neighbours[:, 0] != neighbours[:, 1]))
+        chosen = cheapest_apart(error, pairs, (error < tolerance[bends]) & (neighbours[:, 0] != neighbours[:, 1]))
         first, second = pairs[chosen].T
         self.ends[first] = neighbours[chosen]
         self.moments[first] += self.moments[second]
@@ -125,7 +125,7 @@ class _Graph:
         ends = self.points[self.ends]
         lengths, framed = np.abs(ends[:, 1] - ends[:, 0]), on_frame(ends, self.shape)
         is_short = lengths < min_wall[self.ends].mean(axis=1)
-        chosen = _cheapest_apart(lengths, self.ends, is_short & ~framed.all(axis=1))
+        chosen = cheapest_apart(lengths, self.ends, is_short & ~framed.all(axis=1))
         first, second = self.ends[chosen].T
         share = 0.5 + 0.5 * framed[chosen, 1] - 0.5 * framed[chosen, 0]  # an end on the frame stays there
         self.points[first] = ends[chosen, 0] * (1 - share) + ends[chosen, 1] * share
@@ -158,7 +158,7 @@ class _Graph:
         self.points = clamp(self.points + move[:, 0] + 1j * move[:, 1], self.shape)
 
 
-def _cheapest_apart(cost: np.ndarray, touched: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+def cheapest_apart(cost: np.ndarray, touched: np.ndarray, allowed: np.ndarray) -> np.ndarray:
     """The allowed edits that are the cheapest at both things they touch (N, 2), and so can all be made at once."""
     order = np.flatnonzero(allowed)[np.argsort(cost[allowed], kind="stable")]
     rank = np.arange(len(order))[:, None]
