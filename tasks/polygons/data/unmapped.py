@@ -12,7 +12,7 @@ import numpy as np
 
 from common import UserError, heartbeat, spread
 from tasks.polygons.data.ground import Ground, Place
-from tasks.polygons.data.imagery import to_picture
+from tasks.polygons.data.imagery import Window, to_picture
 from tasks.polygons.geometry.lazy import shapely
 from tasks.polygons.geometry.segments import Segments, coverage
 
@@ -65,13 +65,13 @@ def find_unmapped(ground: Ground) -> tuple[list[Place], int]:
     least_roofs = LIKENESS * np.median(list(map(roof_share, examples)))
     least_angles = max(LIKENESS * np.median(list(map(_right_angles, examples))), CHANCE_ANGLES)
     bare = [square for square in bare if roof_share(square) >= least_roofs and _right_angles(square) >= least_angles]
-    return [square.place for square in bare], len(bare) + sum(square.roofs.any() for square in squares)
+    return [square.place for square in bare], len(bare) + sum(bool(square.roofs.any()) for square in squares)
 
 
 def _even_places(ground: Ground) -> list[Place]:
     ends = ground.areas.cumsum()
     count = min(SQUARES, int(np.ceil(ground.areas / SIDE**2).sum()))
-    cells = {}
+    cells: dict[tuple[int, Window], None] = {}
     for position in (np.arange(count) + 0.5) / count * ends[-1]:  # in px², along all the scenes in a row
         number = int(np.searchsorted(ends, position, side="right"))
         share = 1 - (ends[number] - position) / ground.areas[number]

@@ -54,7 +54,8 @@ class Selection:
             fields = "; ".join(f"{name} ({', '.join(map(repr, self.values[name]))})" for name in names if name)
             raise UserError(
                 f"No feature of {source} passes --labels.where {self.where}. Text goes in single quotes, and its case "
-                f"counts. The fields, with some of their values, are: {fields or 'none'}."
+                f"counts. A shapefile needs a .cpg file that names its encoding. The fields, with some values, "
+                f"are: {fields or 'none'}."
             )
 
     def _passing(self, rows: list[dict[str, Any]], notes: Notes) -> list[int]:
