@@ -27,6 +27,7 @@ from common import (
     Totals,
     UserError,
     Weights,
+    added,
     apply_schedule,
     eval_batches,
     launch,
@@ -99,6 +100,7 @@ class LossConfig:
 class Config(TaskConfig):
     max_steps: int = 1400
     batch_size: int = 4
+    optimizer: Literal["adamw", "adam", "sgd", "muon"] = added("muon", before="adamw")
     learning_rate: float = 2e-3
     backbone_lr_scale: float = 0.3
     warmup: float = 0.03
@@ -140,8 +142,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "model": {"backbone": "tiny", "widths": (96, 64, 48, 24)},
         "crops.size": 64,
         "tiles.views": 1,
-        "max_steps": 1500,
-        "eval_every": 500,
+        "batch_size": 8,
+        "max_steps": 700,
+        "eval_every": 350,
         "backbone_lr_scale": 1.0,
     },
     "paper": {  # the authors' recipe for CrowdAI

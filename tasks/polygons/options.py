@@ -1,15 +1,17 @@
 """The options that are no part of the recipe: how to read the files, how to predict and what to score."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from common import BaseConfig, added
+from common import BaseConfig, UserError, added, config_from
+from common.weights import read_header
 from tasks.polygons.data.formats.selection import LabelConfig
 from tasks.polygons.data.formats.tile_names import TileScheme
+from tasks.polygons.model.network import ModelConfig
 from tasks.polygons.predict.inference import TileConfig
 from tasks.polygons.predict.polygonize import PolygonizeConfig
-from tasks.polygons.predict.predictor import DATA_OPTIONS
+from tasks.polygons.predict.predictor import DATA_OPTIONS, PredictConfig
 from tasks.polygons.predict.selection import OutputConfig
 
 
@@ -70,3 +72,17 @@ class TaskConfig(BaseConfig):
         self.tiles.validate()
         self.require_at_least(1e-3, "pixel_size", "image_pixel_size")
         self.require_at_least(0, "finest_pixel_size", "val_megapixels", "max_detections")
+
+
+def with_trained_decoder(model: ModelConfig, cfg: BaseConfig) -> ModelConfig:
+    """With --init_from, the decoder's shape defaults to that of those weights, so that all of them are used."""
+    if cfg.init_from is None or "init_from" not in cfg.given_options:
+        return model
+    try:
+        trained = config_from(PredictConfig, read_header(cfg.init_from, cfg.task)["config"]).model
+    except UserError:  # they are another model's weights, or it is a fault that Run reports
+        return model
+    if (trained.backbone, trained.unet) != (model.backbone, model.unet):
+        return model
+    unset = [name for name in ("widths", "quarter_heads") if f"model.{name}" not in cfg.given_options]
+    return replace(model, **{name: getattr(trained, name) for name in unset})

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import UserError
+from common import UserError, added
 from tasks.polygons.batch import Outputs
 from tasks.polygons.losses import TERMS
 from tasks.polygons.model.published import ConvNormElu, PublishedDecoder
@@ -17,6 +17,7 @@ from tasks.vision.adapter import Architecture
 from tasks.vision.backbones import ResNet, make_backbone
 from tasks.vision.norms import Statistics
 
+COLOURS = 3
 FIELD_RANGE = 2  # of the coefficients: with unit directions, |c0| is 1 and |c2| at most 2
 
 
@@ -38,10 +39,18 @@ class ModelConfig:
     (`synced`), or each rank's own (`local`)."""
     dropout: float = 0.0
     """Share of the feature channels that the heads do not see, in training."""
+    quarter_heads: bool = added(False, before=False)
+    """With a light decoder and no full_width: stop at quarter resolution, where the heads give 2 x 2 cells each.
+    The last two widths are then those of the mask head and of the field head."""
+    frozen_stages: int = added(0, before=0)
+    """If above 0, the stem and this many stages of a pretrained encoder stay as they are, which saves time. All of it
+    learns with --backbone_weights none, or with more than three bands, as it knows only colours."""
 
     def __post_init__(self) -> None:
         if not 2 <= len(self.widths) <= 5 or min(self.widths) < 1 or self.full_width < 0:
             raise UserError("--model.widths takes 2 to 5 positive numbers, and --model.full_width 0 or more.")
+        if self.frozen_stages < 0:
+            raise UserError(f"--model.frozen_stages cannot be negative, as {self.frozen_stages} is.")
         if not 0 <= self.dropout < 1:
             raise UserError(f"--model.dropout must be at least 0 and below 1, not {self.dropout}.")
 
@@ -58,7 +67,10 @@ class FrameFieldNet(nn.Module):
         self.backbone = make_backbone(cfg.backbone, len(cfg.widths) - 1, bands, architecture, cfg.statistics)
         if cfg.freeze_backbone:
             self.backbone.freeze()
+        elif cfg.frozen_stages and bands <= COLOURS:
+            self.backbone.freeze(cfg.frozen_stages)
         self.stride, self.full_size = 2 ** len(cfg.widths), cfg.full_width > 0
+        self.at_quarter = cfg.quarter_heads and cfg.unet == "light" and not self.full_size
         self.decoder = None
         if cfg.unet == "published":
             if isinstance(self.backbone, ResNet):
@@ -66,17 +78,21 @@ class FrameFieldNet(nn.Module):
             self.decoder = PublishedDecoder(self.backbone.channels, cfg.widths, cfg.full_width, cfg.statistics)
         else:
             deepest, *skips = reversed(self.backbone.channels)
+            shapes = [(coarse, skip, width) for skip, (coarse, width) in zip(skips, pairwise(cfg.widths), strict=True)]
             self.bottom = _conv_relu(deepest, cfg.widths[0], size=1)
-            self.levels = nn.ModuleList(
-                _Level(coarse, skip, width) for skip, (coarse, width) in zip(skips, pairwise(cfg.widths), strict=True)
-            )
+            self.levels = nn.ModuleList(_Level(*shape) for shape in (shapes[:-1] if self.at_quarter else shapes))
             self.full_level = _Level(cfg.widths[-1], bands, cfg.full_width) if cfg.full_width else None
 
         self.dropout = nn.Dropout2d(cfg.dropout)
-        width = cfg.full_width or cfg.widths[-1]
-        layer = _conv_relu if self.decoder is None else partial(ConvNormElu, statistics=cfg.statistics)
-        self.mask_head = nn.Sequential(layer(width, width), nn.Conv2d(width, 2, 1))
-        self.field_head = nn.Sequential(layer(width + 2, width), nn.Conv2d(width, 4, 1))
+        if self.at_quarter:
+            width, field_width = cfg.widths[-2:]
+            self.from_stem = nn.Conv2d(self.backbone.channels[0], width, 2, stride=2)  # keeps the finest detail
+            self.mask_head, self.field_head = _quarter_head(width, width, 2), _quarter_head(width, field_width, 4)
+        else:
+            width = cfg.full_width or cfg.widths[-1]
+            layer = _conv_relu if self.decoder is None else partial(ConvNormElu, statistics=cfg.statistics)
+            self.mask_head = nn.Sequential(layer(width, width), nn.Conv2d(width, 2, 1))
+            self.field_head = nn.Sequential(layer(width + 2, width), nn.Conv2d(width, 4, 1))
         self.register_buffer("loss_scales", torch.ones(len(TERMS)))  # measured before the first step
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -87,8 +103,9 @@ class FrameFieldNet(nn.Module):
         x = self.dropout(x)
 
         logits = self.mask_head(x)
-        masks = logits.detach().sigmoid()  # the field sees the masks, but its losses do not change them this way
-        field = FIELD_RANGE * self.field_head(torch.cat([x, masks], dim=1)).tanh()
+        if not self.at_quarter:  # the field sees the masks, but its losses do not change them this way
+            x = torch.cat([x, logits.detach().sigmoid()], dim=1)
+        field = FIELD_RANGE * self.field_head(x).tanh()
         maps = torch.cat([logits, field], dim=1).float().contiguous()
         if not self.full_size:
             maps = _double(maps)
@@ -97,10 +114,12 @@ class FrameFieldNet(nn.Module):
     def _light_features(self, image: Tensor) -> Tensor:
         height, width = image.shape[-2:]
         image = F.pad(image, (0, -width % self.stride, 0, -height % self.stride))
-        x, *skips = reversed(self.backbone(image))
-        x = self.bottom(x)
-        for level, skip in zip(self.levels, skips, strict=True):
-            x = level(x, skip)
+        maps = self.backbone(image)
+        x = self.bottom(maps.pop())
+        for level in self.levels:
+            x = level(x, maps.pop())
+        if self.at_quarter:
+            return x + self.from_stem(maps.pop())
         return x if self.full_level is None else self.full_level(x, image)
 
 
@@ -121,6 +140,11 @@ def _conv_relu(inputs: int, outputs: int, size: int = 3) -> nn.Module:
     conv = nn.Conv2d(inputs, outputs, size, padding=size // 2)
     nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
     return nn.Sequential(conv, nn.ReLU(inplace=True))
+
+
+def _quarter_head(inputs: int, width: int, outputs: int) -> nn.Sequential:
+    """Features at quarter resolution to maps at half. It can be twice as wide as a head there, at the same cost."""
+    return nn.Sequential(_conv_relu(inputs, width), nn.Conv2d(width, 4 * outputs, 1), nn.PixelShuffle(2))
 
 
 def _double(x: Tensor) -> Tensor:
