@@ -4,17 +4,18 @@ One branch guesses depth from the reference image alone. Another matches it agai
 exact but fails when the poses are wrong or the camera stands still. A learned gate blends the two at each pixel.
 
     accelerate launch train_depth.py                                   # generated demo data
+    accelerate launch train_depth.py --data walk.mp4                   # no poses and no depth sensor
     accelerate launch train_depth.py --data scenes/train --val_data scenes/val
     python train_depth.py --mode check --data scenes/train
     python train_depth.py --mode eval --checkpoint runs/depth --pose_noise 0 0.01 0.025 0.05 identity
-    python train_depth.py --mode predict --checkpoint runs/depth --data scenes/new
+    python train_depth.py --mode predict --checkpoint runs/depth --data walk.mp4     # depth maps and a mesh
 
 docs/depth.md has the data layouts and the method. tasks/depth/batch.py has every tensor's shape and unit.
 """
 
 import logging
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -48,13 +49,14 @@ from tasks.depth.data.dataset import DepthRange, DepthSet, Selection, ViewConfig
 from tasks.depth.data.demo import demo_data
 from tasks.depth.data.records import ReadOptions
 from tasks.depth.data.splits import SetMaker
-from tasks.depth.evaluation import robustness
+from tasks.depth.evaluation import score_sets
 from tasks.depth.geometry.warping import resize
+from tasks.depth.losses import count_pixels, loss_masks
 from tasks.depth.metrics import depth_metrics
 from tasks.depth.model.network import FusionDepth, ModelConfig
-from tasks.depth.options import encoder_facts, require_encoder, validate_scoring, validate_shared
+from tasks.depth.options import encoder_facts, for_training, require_encoder, validate_scoring, validate_shared
 from tasks.depth.predict import pictures
-from tasks.depth.predict.export import write_predictions
+from tasks.depth.predict.export import ExportConfig, write_predictions
 from tasks.depth.predict.predictor import PredictConfig, Predictor
 from tasks.moved import renamed
 from tasks.vision.card import write_model_card
@@ -83,6 +85,14 @@ class LossConfig:
     """L1 between each branch's confidence and how right it was."""
     gate: float = 1.0
     """Cross-entropy on which branch is better."""
+    swept: float = added(1.0, before=0.0)
+    """With --model.refine: L1 on the multi-view depth before it is refined."""
+    photo: float = added(2.0, before=0.0)
+    """Where the labels are only sparse points: photometric error between the views."""
+    smooth: float = added(2.0, before=0.0)
+    """There too: bending of the surface where the image is plain."""
+    points: float = added(0.3, before=0.0)
+    """There too: L1 on the multi-view depth at the points, which are too few to count in `multi`."""
 
 
 @renamed({"plane_weight": "loss.planes", "confidence_weight": "loss.confidence"})
@@ -90,25 +100,27 @@ class LossConfig:
 class Config(BaseConfig):
     task = "depth"
     # These do not change the trained weights, so a resume may change them.
-    free_options = (*BaseConfig.free_options, "trust_data", "score_range")
-    free_options += ("views.eval_sources", "model.eval_zoom", "model.eval_near_bias")
+    free_options = (*BaseConfig.free_options, "trust_data", "score_range", "export")
+    free_options += ("views.eval_sources", "views.eval_pixels", "model.eval_zoom", "model.eval_near_bias")
     # These describe the training files, so `eval` and `predict` on other files do not inherit them.
     data_options = ("read", "depth_range", "score_range", "trust_data")
     input_options = (*BaseConfig.input_options, "read.train_list", "read.val_list")
 
-    max_steps: int = 700
+    max_steps: int = 500
     batch_size: int = 4
+    optimizer: Literal["adamw", "adam", "sgd", "muon"] = added("muon", before="adamw")
     learning_rate: float = 3e-3
     backbone_lr_scale: float = 0.3
-    eval_every: int = 175
+    eval_every: int = 250
     val_samples: int = added(50, before=0)
-    save_every: int = 175
+    save_every: int = 125
     best_metric: tuple[str, ...] = ("abs_rel:min",)
 
-    model: ModelConfig = field(default_factory=ModelConfig)
-    views: ViewConfig = field(default_factory=ViewConfig)
+    model: ModelConfig = field(default_factory=lambda: ModelConfig(refine=True))
+    views: ViewConfig = field(default_factory=lambda: ViewConfig(eval_pixels=720 * 1280, unlabelled_scenes=True))
     read: ReadOptions = field(default_factory=ReadOptions)
     loss: LossConfig = field(default_factory=LossConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
     loss_in_metres: bool = False
     """L1 on depth in metres, as published, in place of L1 relative to the true depth."""
     data_weights: tuple[float, ...] = ()
@@ -124,9 +136,8 @@ class Config(BaseConfig):
 
     def resolve(self) -> None:
         super().resolve()
-        if self.overfit and self.mode == "train":  # score the very views that are trained on, in the same way
-            self.views = replace(self.views, eval_sources=self.views.sources)
-            self.model = replace(self.model, eval_zoom=1.0, eval_near_bias=0.0)
+        if self.mode == "train":
+            self.model, self.views = for_training(self.model, self.views, overfit=bool(self.overfit))
 
     def validate(self) -> None:
         super().validate()
@@ -161,9 +172,11 @@ PRESETS: dict[str, dict[str, Any]] = {
             "batch_norm": True,
             "fusion": "plain",
             "eval_zoom": 1,
-            "eval_near_bias": 0,
+            "refine": False,
         },
         "views": {"published": True, "published_protocol": True, "all_labels": True},
+        "views.unlabelled_scenes": False,
+        "views.eval_pixels": 0,
         "views.eval_sources": 2,
         "views.pixels": 480 * 640,
         "views.augment": {
@@ -178,6 +191,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "epochs": 30,
         "batch_size": 12,
         "gradient_accumulation_steps": 4,  # three KITTI samples at a time fit 22 GiB
+        "optimizer": "adamw",
         "learning_rate": 1e-4,
         "backbone_lr_scale": 1.0,
         "weight_decay": 1e-5,
@@ -196,7 +210,8 @@ def set_maker(cfg: Config, facts: dict[str, Any] | None = None) -> SetMaker:
     """What turns paths into data sets. A trained model's `facts` hold the depth ranges that it knows."""
     ranges = [DepthRange(**span) for span in (facts or {}).get("ranges", [])]
     refuse_faults = not cfg.trust_data and cfg.mode in ("train", "eval")
-    return SetMaker(cfg.read, cfg.views, ranges, cfg.depth_range, cfg.score_range, refuse_faults, cfg.mode == "check")
+    views = replace(cfg.views, eval_pixels=0) if cfg.mode == "train" else cfg.views  # scores must not slow training
+    return SetMaker(cfg.read, views, ranges, cfg.depth_range, cfg.score_range, refuse_faults, cfg.mode == "check")
 
 
 def load_data(cfg: Config) -> tuple[list[DepthSet], dict[str, Any], dict[str, Any]]:
@@ -210,23 +225,13 @@ def load_data(cfg: Config) -> tuple[list[DepthSet], dict[str, Any], dict[str, An
 # ---- Losses ----
 
 
-def loss_masks(batch: Batch) -> dict[str, Tensor]:
-    """The pixels where each loss applies."""
-    labelled = batch["depth"] > 0
-    real = labelled & (batch["occluder"] == 0)  # one image cannot tell how far away a pasted cut-out hangs
-    posed = labelled & batch["true_poses"][:, None, None]  # spoiled poses teach the gate, but would mislead matching
-    return {"labelled": labelled, "real": real, "posed": posed, "cells": posed[:, ::CELL, ::CELL]}
-
-
-def count_pixels(batch: Batch) -> dict[str, Tensor]:
-    return {name: mask.sum() for name, mask in loss_masks(batch).items()}
-
-
 def compute_losses(outputs: Outputs, batch: Batch, counts: dict[str, Tensor], cfg: Config) -> dict[str, Tensor]:
     """Each term is a sum over a mask's pixels, divided by their count. `total` weighs them by `cfg.loss`."""
     masks, truth = loss_masks(batch), batch["depth"]
     volume, cell_truth = (outputs["plane_log_probability"], outputs["planes"]), truth[:, ::CELL, ::CELL]
     branches = outputs["multi"], outputs["fallback"]
+    if "sparse" in batch and cfg.loss.photo:  # the bare pixels count too, or the cut-outs would outweigh the scene
+        counts = counts | {"posed": counts["matched"]}
 
     def depth_loss(depth: Tensor, truth: Tensor, where: str) -> Tensor:
         return losses.depth_error(depth, truth, masks[where], cfg.loss_in_metres) / counts[where]
@@ -243,9 +248,16 @@ def compute_losses(outputs: Outputs, batch: Batch, counts: dict[str, Tensor], cf
         "planes": losses.plane_error(*volume, cell_truth, masks["cells"]) / counts["cells"],
         # These two teach the model when to believe which branch.
         "confidence": confidence_loss(outputs["single_confidence"], outputs["single"])
-        + confidence_loss(outputs["multi_confidence"], outputs["multi"]),
+        + confidence_loss(outputs["multi_confidence"], outputs["swept"]),
         "gate": losses.gate_error(outputs["gate_odds"], *branches, truth, masks["labelled"]) / counts["labelled"],
     }
+    if cfg.model.refine:
+        terms["swept"] = depth_loss(outputs["swept"], truth, "posed")
+    if "sparse" in batch:  # with a few points for labels, the views' agreement teaches the rest
+        depths = [outputs["multi"], outputs["swept"]] if cfg.model.refine else [outputs["multi"]]
+        terms["photo"] = sum(losses.photometric_error(d, batch, masks["bare"]) for d in depths) / counts["matched"]
+        terms["smooth"] = sum(losses.roughness(d, batch, masks["bare"]) for d in depths) / counts["matched"]
+        terms["points"] = torch.stack([depth_loss(d, truth, "points") for d in depths]).sum()
     weighted = [getattr(cfg.loss, name) * term for name, term in terms.items()]
     return {"total": torch.stack(weighted).sum(), **terms}
 
@@ -349,12 +361,8 @@ def evaluate_checkpoint(cfg: Config, accelerator: Accelerator) -> None:
     ranks.wait_for_all()
     if not val_sets:
         raise UserError("This run has no validation set. Give --data or --val_data.")
-    results: dict[str, Any] = {}
-    for name, data in val_sets.items():
-        results[name], curve = robustness(lambda part: evaluate(model, part, cfg, accelerator), data, cfg.pose_noise)
-        results |= {f"{name}_noise_{setting}": result for setting, result in curve.items()}
-        if curve and accelerator.is_main_process:
-            pictures.plot_robustness(cfg.folder / "pictures" / f"{name}_pose_noise.png", name, curve)
+    plots = cfg.folder / "pictures" if accelerator.is_main_process else None
+    results = score_sets(lambda data: evaluate(model, data, cfg, accelerator), val_sets, cfg.pose_noise, plots)
     save_pictures(cfg.folder, draw(model, val_sets, accelerator))
     write_results(cfg, weights.step, results)
 
@@ -363,7 +371,7 @@ def predict(cfg: Config, accelerator: Accelerator) -> None:
     model, weights = load_model(cfg, accelerator)
     predictor = Predictor(model, PredictConfig(cfg.model, cfg.views, cfg.read, cfg.depth_range), weights)
     scenes = [scene for path in cfg.data or [demo_data() / "val"] for scene in predictor.read(path)]
-    write_predictions(predictor, scenes, cfg.folder)
+    write_predictions(predictor, scenes, cfg.folder, cfg.export)
 
 
 def check(cfg: Config, accelerator: Accelerator) -> None:

@@ -24,7 +24,11 @@ class Batch(TypedDict):
     # In samples for scores.
     typical_depth: NotRequired[Tensor]  # [B], the training median, which is the baseline's answer
 
+    # In prediction, if the scene has sparse points.
+    anchors: NotRequired[Tensor]  # [B, H, W], their depths, and 0 elsewhere; they set the single view's scale
+
     # In samples for the losses.
+    sparse: NotRequired[Tensor]  # [B] bool, in sets where some labels are only sparse points: whether these are
     true_poses: NotRequired[Tensor]  # [B] bool: False if they were spoiled on purpose, or there is no baseline
     occluder: NotRequired[Tensor]  # [B, H, W], 1 where augmentation has hung a cut-out before the scene
 
@@ -36,7 +40,8 @@ class Batch(TypedDict):
 class Outputs(TypedDict):
     fused: Tensor  # [B, H, W], the answer: a blend of the next two
     single: Tensor  # [B, H, W], depth from the reference image alone, unless `exchange_back` is on
-    multi: Tensor  # [B, H, W], depth from the plane sweep
+    multi: Tensor  # [B, H, W], depth from matching the views
+    swept: Tensor  # [B, H, W], that depth as the plane sweep gives it, before it is refined
     single_confidence: Tensor  # [B, H, W] in 0..1, an estimate of 1 - the relative error
     multi_confidence: Tensor  # [B, H, W], likewise
     gate: Tensor  # [B, H, W] in 0..1, the share of `multi` in `fused`

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from common import BaseConfig, UserError
+from tasks.depth.data.dataset import ViewConfig
 from tasks.depth.model.convnext import weights_source
 from tasks.depth.model.network import OWN_BACKBONES, ModelConfig
 from tasks.vision.backbones import MAX_STAGES, backbone_facts
@@ -25,18 +26,28 @@ def require_encoder(cfg: Any) -> None:
     require_backbone(cfg)
 
 
+def for_training(model: ModelConfig, views: ViewConfig, overfit: bool) -> tuple[ModelConfig, ViewConfig]:
+    """The options with what follows from the others filled in."""
+    if model.refine:  # the branches must go on seeing images of the size that they have learned
+        pixels = views.size[0] * views.size[1] if views.size else views.pixels
+        model = replace(model, branch_pixels=0 if views.published else pixels)
+    if overfit:  # score the very views that are trained on, in the same way
+        return replace(model, eval_zoom=1.0, eval_near_bias=0.0), replace(views, eval_sources=views.sources)
+    return model, views
+
+
 def validate_shared(cfg: Any) -> None:
     """Refuse values of `model`, `views`, `read` and `depth_range` that cannot work, in a Config or a PredictConfig."""
     at_least = partial(BaseConfig.require_at_least, cfg)
     at_least(1, "model.stages", "model.shrink", "model.match_channels", "model.convs", "model.eval_zoom")
     at_least(2, "model.planes", "model.bins", "model.head_width")
-    at_least(0, "model.match_stages", "model.plane_power", "model.eval_near_bias")
+    at_least(0, "model.match_stages", "model.plane_power", "model.eval_near_bias", "model.branch_pixels")
     at_least(cfg.model.match_stages, "model.stages")
     if cfg.model.match_stages and cfg.model.eval_zoom != 1:
         raise UserError("--model.match_stages needs --model.eval_zoom 1: the encoder knows one image size.")
     _validate_parts(cfg.model)
     at_least(1, "views.sources", "views.eval_sources")
-    at_least(0, "views.augment.gamma_share", "views.augment.sweep_jitter")
+    at_least(0, "views.eval_pixels", "views.augment.gamma_share", "views.augment.sweep_jitter")
     at_least(16, "views.pixels", "views.size")
     at_least(1e-9, "views.angle", "read.depth_scale", "read.pose_scale", "depth_range")
     _require_ascending("depth_range", cfg.depth_range)

@@ -28,7 +28,8 @@ DEEP = replace(SMALL, stages=4, match_stages=2, convs=2, exchange=True, shrink=1
 PAPER = parse_config(Config, PRESETS, ["--preset", "paper", *SHRUNK]).model
 # Each published part can be had without the others.
 MODELS = {
-    "quick": SMALL,
+    "quick": replace(SMALL, refine=True),
+    "unrefined": SMALL,
     "deep": DEEP,
     "paper": PAPER,
     "one_way": replace(PAPER, exchange_back=False, batch_norm=False),
@@ -92,7 +93,7 @@ def test_without_a_baseline_the_fused_depth_is_the_single_view(scenes, cfg):
 
 
 @pytest.mark.parametrize(("size", "sources"), [((45, 67), 1), ((16, 16), 3), ((30, 131), 7)])
-@pytest.mark.parametrize(("name", "count"), [("deep", 2), ("paper", 1)])
+@pytest.mark.parametrize(("name", "count"), [("quick", 1), ("deep", 2), ("paper", 1)])
 def test_any_size_and_number_of_views(scenes, size, sources, name, count):
     outputs = FusionDepth(MODELS[name])(make_batch(scenes, range(count), size=size, sources=sources))
     assert outputs["fused"].shape == outputs["gate"].shape == (count, *size)
@@ -112,7 +113,7 @@ def test_zoom_mirror_and_occluders_keep_depth_intrinsics_and_poses_consistent(sc
     assert (error(poses) < 0.5 * error(torch.eye(4).expand_as(poses))).all()
 
 
-@pytest.mark.parametrize("name", ["deep", "paper"])
+@pytest.mark.parametrize("name", ["quick", "deep", "paper"])
 def test_no_tensor_is_made_on_the_wrong_device(scenes, name):
     batch = {key: value.to("meta") for key, value in make_batch(scenes).items()}
     with torch.device("meta"):
@@ -130,7 +131,7 @@ def test_no_tensor_is_made_on_the_wrong_device(scenes, name):
 
 def test_geometry_survives_fp16_at_driving_scale(scenes):
     torch.manual_seed(0)
-    model, batch = FusionDepth(SMALL), make_batch(scenes)
+    model, batch = FusionDepth(MODELS["quick"]), make_batch(scenes)
     for key in ("depth", "depth_range", "sweep_range"):
         batch[key] = batch[key] * 2e4  # past the largest fp16 number
     batch["source_from_reference"][..., :3, 3] *= 2e4
@@ -160,8 +161,8 @@ def test_a_plain_sample_is_the_frame_as_it_is(scenes):
 
 
 def test_each_loss_weight_counts_its_own_term(scenes):
-    batch = make_batch(scenes)
-    outputs, silent = FusionDepth(SMALL)(batch), dict.fromkeys(asdict(LossConfig()), 0.0)
+    batch = make_batch([replace(scenes[0], sparse=True)])
+    outputs, silent = FusionDepth(MODELS["quick"])(batch), dict.fromkeys(asdict(LossConfig()), 0.0)
     for term in silent:
         terms = compute_losses(outputs, batch, count_pixels(batch), Config(loss=LossConfig(**silent | {term: 2.0})))
         assert terms["total"] == 2 * terms[term] > 0

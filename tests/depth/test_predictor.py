@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import quartet
 from common import UserError
+from tasks.depth.data.dataset import ViewConfig
 from tasks.depth.model.network import FusionDepth, ModelConfig
 from tasks.depth.predict.predictor import PredictConfig, Predictor
 from tests.cli import ROOT, run
@@ -28,7 +29,7 @@ def predictor():
 
 
 def test_its_options_are_the_scripts():
-    script = asdict(Config())
+    script = asdict(Config(model=ModelConfig(), views=ViewConfig()))
     assert asdict(PredictConfig()) == {field.name: script[field.name] for field in fields(PredictConfig)}
 
 

@@ -46,7 +46,8 @@ def test_it_learns_to_use_the_poses(folder):
 def test_the_validation_loss_is_on_the_scale_of_the_training_loss(folder):
     val, last = results(folder / "run")["val"], metric_rows(folder / "run")[-1]
     terms = [name for name in val if name.startswith("loss/")]
-    assert terms == [f"loss/{term}" for term in ("total", *asdict(LossConfig()))]
+    with_dense_labels = [term for term in asdict(LossConfig()) if term not in ("photo", "smooth", "points")]
+    assert terms == [f"loss/{term}" for term in ("total", *with_dense_labels)]
     assert 0.5 < val["loss/total"] / last["loss/total"] < 2
     assert val["loss/single"] == pytest.approx(val["single/abs_rel"], rel=0.1)  # at this size, both are the same L1
 

@@ -15,7 +15,7 @@ from tasks.depth.data.places import Places, every_frame, has_depth, poses_of
 from tasks.depth.data.records import Frame, Scene
 from tasks.depth.data.source_views import SourcePicker
 from tasks.depth.data.views import Size, intrinsics_at, load_depth, load_image
-from tasks.depth.geometry.cameras import invert, rigid
+from tasks.depth.geometry.cameras import invert, rigid, shrunk
 from tasks.depth.geometry.warping import pixel_rays, warp
 
 log = logging.getLogger("quartet")
@@ -37,8 +37,7 @@ LEAST_MATCHED = 0.1  # of the cells
 
 
 def _small(frame: Frame) -> Size:
-    shrink = min(1.0, (SMALL_PIXELS / (frame.size[0] * frame.size[1])) ** 0.5)
-    return round(frame.size[0] * shrink), round(frame.size[1] * shrink)
+    return shrunk(frame.size, SMALL_PIXELS)
 
 
 def measure_range(scenes: list[Scene]) -> DepthRange | None:

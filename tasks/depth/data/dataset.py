@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from common import Fixed, UserError
+from common import Fixed, UserError, added
 from tasks.depth.data.augment import AugmentConfig, augment, gamma_tables
 from tasks.depth.data.crops import Box, cut_depth, cut_image, stack_views
 from tasks.depth.data.places import Places, every_frame, is_reference
 from tasks.depth.data.records import Frame, Protocol, Published, Scene
 from tasks.depth.data.source_views import SourcePicker, perturb
 from tasks.depth.data.views import Size, intrinsics_at, load_depth, load_image, load_whole_image
-from tasks.depth.geometry.cameras import pinhole, resize_intrinsics
+from tasks.depth.geometry.cameras import pinhole, resize_intrinsics, shrunk
 
 CACHE_BYTES = 256 << 20  # of decoded frames, per data set and process
 KEPT_FRAMES = 32  # records: a sample asks for each of its own several times, and the index makes them anew
@@ -39,7 +39,7 @@ class ViewConfig:
     eval_sources: int = 4
     """Source views in evaluation and prediction, where more are cheap and see round more corners."""
     pixels: int = 128 * 192
-    """Images are shrunk, keeping their shape, to at most about this many pixels."""
+    """Images are shrunk, keeping their shape, to at most about this many pixels. See also `eval_pixels`."""
     size: tuple[int, int] | None = None
     """An exact height and width, in place of `pixels`."""
     published: bool = False
@@ -51,6 +51,10 @@ class ViewConfig:
     """Sweep and score as AFNet does: KITTI at 1-60 m with no Garg crop, and DDAD at 1-80, at one focal length."""
     all_labels: bool = False
     """Train every branch on every label, as published: also outside the depth range, and where the camera stands."""
+    eval_pixels: int = added(0, before=0)
+    """In evaluation and prediction, images keep up to this many pixels, if that is more than `pixels`."""
+    unlabelled_scenes: bool = added(False, before=False)
+    """Also train on the scenes without labels in a data set that has some with. One with none always trains."""
 
     def published_way(self, scene: Scene) -> Published | None:
         return scene.protocol.published if self.published_protocol and scene.protocol else None
@@ -74,9 +78,11 @@ class DepthSet:
         self.pickers = [SourcePicker(scene, span.typical) for scene in scenes]
         self.references = Places(scenes, is_reference if labelled else every_frame)
         self.rescaled = any(way and way.focal for way in map(cfg.published_way, scenes))
+        self.has_sparse = any(scene.sparse for scene in scenes)
         self.train_sizes = self.sizes(scenes[0], scenes[0].frames[0])
         frame_bytes = PIXEL_BYTES * int(np.prod(self.train_sizes[0]))
-        self._view = lru_cache(max(8, CACHE_BYTES // frame_bytes))(self._load_view)
+        self._small_view = lru_cache(max(8, CACHE_BYTES // frame_bytes))(self._load_view)
+        self._large_view = lru_cache(KEPT_FRAMES)(self._load_view)
         self._frame = lru_cache(KEPT_FRAMES)(lambda scene, frame: self.scenes[scene].frames[frame])
 
     def __len__(self) -> int:
@@ -122,22 +128,29 @@ class DepthSet:
 
         poses = "identity poses" if self.pose_noise is None else f"pose noise {self.pose_noise:g}"
         scored = " / ".join(dict.fromkeys(map(describe, self.scenes)))
-        return f"{scored}; per image at full size, no scaling; {self.cfg.eval_sources} source views; {poses}"
+        height, width = self.sizes(self.scenes[0], self.scenes[0].frames[0], for_scores=True)[1]
+        given = f"{self.cfg.eval_sources} source views, given at {width}x{height}"
+        return f"{scored}; per image at full size, no scaling; {given}; {poses}"
 
-    def sizes(self, scene: Scene, frame: Frame) -> tuple[Size, Size]:
+    def sizes(self, scene: Scene, frame: Frame, for_scores: bool = False) -> tuple[Size, Size]:
         """The size that a frame is read at, and that of the crop which the model sees."""
         height, width = frame.size
         if self.cfg.published and scene.protocol and scene.protocol.crop:
             crop = (min(height, scene.protocol.crop[0]), min(width, scene.protocol.crop[1]))
             return frame.size, crop if self.labelled else frame.size
-        shrink = min(1.0, (self.cfg.pixels / (height * width)) ** 0.5)
-        size = self.cfg.size or (max(LEAST_SIDE, round(height * shrink)), max(LEAST_SIDE, round(width * shrink)))
+        height, width = shrunk(frame.size, max(self.cfg.pixels, self.cfg.eval_pixels if for_scores else 0))
+        size = self.cfg.size or (max(LEAST_SIDE, height), max(LEAST_SIDE, width))
         return size, size
 
     def _scale(self, scene: Scene, frame: Frame) -> float:
         """The factor on a sample's depths and translations."""
         way = self.cfg.published_way(scene)
         return way.focal / float(frame.intrinsics[0, 0]) if way and way.focal else 1.0
+
+    def _view(self, scene: int, frame: int, size: Size, depth: bool) -> np.ndarray:
+        """Frames are scored in order, so a few of those that are larger than in training are enough to keep."""
+        is_large = np.prod(size) > 2 * np.prod(self.train_sizes[0])
+        return (self._large_view if is_large else self._small_view)(scene, frame, size, depth)
 
     def _load_view(self, scene: int, frame: int, size: Size, depth: bool) -> np.ndarray:
         record = self._frame(scene, frame)
@@ -181,7 +194,7 @@ class DepthSet:
         sample = self._inputs(index, sources, size, box, crop, tables)
 
         depth = self._view(s, reference, size, True)
-        if not depth.any():
+        if not depth.any() and not scene.sparse:
             raise UserError(f"{frame.image} has no valid depth.")
         depth = cut_depth(depth, box, crop) * self._scale(scene, frame)
         if not self.cfg.all_labels:
@@ -189,12 +202,12 @@ class DepthSet:
         sample["depth"] = depth
         sample["true_poses"] = self.cfg.all_labels or (scene.moves and sources[0] != reference)
         sample["occluder"] = np.zeros(crop, np.float32)
-        return sample
+        return sample | {"sparse": scene.sparse} if self.has_sparse else sample
 
     def _for_scores(self, index: int) -> Sample:
         """Each keeps its own shape, and has its labels at the image's full size."""
         scene, frame = self.scenes[self.references[index][0]], self.frame(index)
-        size, crop = self.sizes(scene, frame)
+        size, crop = self.sizes(scene, frame, for_scores=True)
         protocol = self.protocol(scene)
 
         sources = self._sources(index, self.cfg.eval_sources, size, None)
@@ -206,6 +219,8 @@ class DepthSet:
             sample["depth"] = truth if size == crop else truth[int(top) : int(bottom), int(left) : int(right)]
             if not sample["depth"].any():
                 raise UserError(f"{frame.image} has no valid depth in the scored range.")
+        elif frame.points:  # never beside labels, which may be these very points
+            sample["anchors"] = load_depth(replace(frame, depth=frame.points), size) * self._scale(scene, frame)
         return sample
 
     def _sources(self, index: int, count: int, size: Size, rng: np.random.Generator | None) -> list[int]:

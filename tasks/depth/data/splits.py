@@ -10,10 +10,11 @@ import numpy as np
 
 from common import Skipped, UserError, readable_samples, spread
 from tasks.depth.data.checks import estimate_depth, find_faults, mark_still_scenes, measure_range
+from tasks.depth.data.corners import with_corners
 from tasks.depth.data.dataset import DepthRange, DepthSet, ViewConfig
 from tasks.depth.data.formats import read_scenes
 from tasks.depth.data.index import indexed_scenes
-from tasks.depth.data.places import Places, has_depth, is_reference
+from tasks.depth.data.places import Places, every_frame, has_depth, is_reference
 from tasks.depth.data.records import ReadOptions, Scene
 
 log = logging.getLogger("quartet")
@@ -22,8 +23,34 @@ HELD_EVERY = 8  # without a split, one place in so many is held out
 TAIL_SHARE, GAP_SHARE = 0.15, 0.05  # with too few places, the end of each scene is, after a gap
 LEAST_FRAMES = 12  # a shorter scene keeps its end
 CHECKED_SCENES = 200  # at most, by `--mode check`
+LEAST_POINTS = 30  # in eight frames, to set a depth range
 SANE_MEDIANS = (0.05, 300)  # metres
 DEFAULT_DEPTH, DEFAULT_SPAN = 2.0, (0.2, 1, 5)  # with no training range: near, typical and far as multiples of a depth
+
+
+def _any_labels(scenes: list[Scene]) -> bool:
+    return any(has_depth(scene).any() for scene in scenes)
+
+
+def _label_by_corners(scenes: list[Scene], path: Path) -> list[Scene]:
+    """Those scenes that have no labels get triangulated corners, if their cameras move enough for that."""
+    bare = [scene for scene in scenes if not has_depth(scene).any()]
+    if not bare or (depth := estimate_depth(bare)) is None:
+        return scenes
+    frames = sum(len(scene.frames) for scene in bare)
+    log.info(f"{path}: {frames} frames have no depth labels. Their corners are triangulated, and serve as such.")
+    return [scene if has_depth(scene).any() else with_corners(scene, depth) for scene in scenes]
+
+
+def _no_labels(path: Path, use: str) -> UserError:
+    return UserError(
+        f"{path} has no depth labels to {use}, and too little parallax or texture to triangulate any. "
+        "Check the poses, or film again with the camera moving sideways. --mode predict needs no labels."
+    )
+
+
+def _with_points_as_labels(scenes: list[Scene]) -> list[Scene]:
+    return [replace(scene, frames=[replace(frame, depth=frame.points) for frame in scene.frames]) for scene in scenes]
 
 
 def hold_out(scenes: list[Scene]) -> tuple[list[Scene], list[Scene], str]:
@@ -33,9 +60,10 @@ def hold_out(scenes: list[Scene]) -> tuple[list[Scene], list[Scene], str]:
     if train and val:
         return train, val, "the data's own split"
     scenes = train or scenes
+    can_be_scored = has_depth if _any_labels(scenes) else every_frame  # corners will stand in for labels
     labels: Counter[str] = Counter()
     for scene in scenes:
-        labels[scene.place] += int(has_depth(scene).sum())
+        labels[scene.place] += int(can_be_scored(scene).sum())
     held = set([place for place, count in labels.items() if count][::HELD_EVERY])
     if 0 < sum(labels[place] for place in held) <= labels.total() / 2:
         train = [scene for scene in scenes if scene.place not in held]
@@ -46,7 +74,7 @@ def hold_out(scenes: list[Scene]) -> tuple[list[Scene], list[Scene], str]:
         count = len(scene.frames)
         size, gap = max(3, round(TAIL_SHARE * count)), max(2, round(GAP_SHARE * count))
         tail = replace(scene, frames=scene.frames[-size:])
-        if count >= LEAST_FRAMES and has_depth(tail).any():
+        if count >= LEAST_FRAMES and can_be_scored(tail).any():
             train.append(replace(scene, frames=scene.frames[: -size - gap]))
             val.append(tail)
         else:
@@ -127,13 +155,19 @@ class SetMaker:
                 else:
                     log.warning(f"{path} is too small to hold a part out. For scores, give --val_data.")
             _name_unused(path, found, scenes + held)
+            # After the split, so that no corner is matched across it.
+            if self.views.unlabelled_scenes or not _any_labels(scenes):
+                scenes = _label_by_corners(scenes, path)
+            held = held if _any_labels(held) else _label_by_corners(held, path)
             span = self._measure(scenes, path)
             if span is None:
-                raise UserError(f"{path} has no depth labels to train on. Without labels, use --mode predict.")
+                raise _no_labels(path, "train on")
             train_sets.append(self._make(scenes, span, labelled=True))
             self.ranges.append(train_sets[-1].span)
-            if held:
+            if _any_labels(held):
                 val_sets["val" if len(paths) == 1 else f"val_{number}"] = self._make(held, span, labelled=True)
+            elif held:
+                log.warning(f"{path}: the held-out part has nothing to be scored against. Give --val_data.")
         if val_paths:
             val_sets = self.validation(val_paths)
             _warn_of_leaks(train_sets, val_sets)
@@ -149,8 +183,9 @@ class SetMaker:
             found = self._indexed(path)
             scenes = [scene for scene in found if scene.split == "val"] or found
             _name_unused(path, found, scenes)
+            scenes = scenes if _any_labels(scenes) else _label_by_corners(scenes, path)
             if not any(is_reference(scene).any() for scene in scenes):
-                raise UserError(f"{path} has no depth labels to score against. Without labels, use --mode predict.")
+                raise _no_labels(path, "score against")
             val_sets[name] = self.unseen(scenes, labelled=True)
         return val_sets
 
@@ -167,6 +202,16 @@ class SetMaker:
             if not SANE_MEDIANS[0] < span.typical < SANE_MEDIANS[1] and all(scene.metric for scene in scenes):
                 log.warning(f"{path}: a median depth of {span.typical:.3g} m is odd. Are the depth units right?")
         return span
+
+    def for_prediction(self, scene: Scene) -> DepthSet:
+        """The range of its sparse points, if it has enough. Those come from its images, unlike a sensor's labels."""
+        if sum(len(frame.points.load()) for frame in spread(scene.frames, 8) if frame.points) < LEAST_POINTS:
+            return self.unseen([scene], labelled=False)
+        span = measure_range(_with_points_as_labels([scene]))
+        if span is None:
+            return self.unseen([scene], labelled=False)
+        log.info(f"{scene.name}: its sparse points give a depth range of {span.near:.3g} to {span.far:.3g}")
+        return self._make([scene], span, labelled=False)
 
     def unseen(self, scenes: list[Scene], labelled: bool) -> DepthSet:
         """A set whose range comes from the training ranges and its own images and poses, never from its labels."""

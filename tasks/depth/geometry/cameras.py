@@ -15,6 +15,12 @@ def resize_intrinsics(intrinsics: np.ndarray, before: tuple[float, float], after
     return pinhole(sx, sy, (sx - 1) / 2, (sy - 1) / 2) @ intrinsics
 
 
+def shrunk(size: tuple[int, int], pixels: int) -> tuple[int, int]:
+    """The (height, width) of the same shape that has at most about so many pixels."""
+    factor = min(1.0, (pixels / (size[0] * size[1])) ** 0.5)
+    return round(size[0] * factor), round(size[1] * factor)
+
+
 def same_shape(first: tuple[int, int], second: tuple[int, int]) -> bool:
     """Whether one (height, width) is the other, resized evenly and rounded. If not, it may be a crop."""
     small, large = sorted((first, second), key=sum)

@@ -69,11 +69,16 @@ def resize(depth: Tensor, size: Sequence[int]) -> Tensor:
     return F.interpolate(depth[:, None], tuple(size), mode="bilinear")[:, 0]
 
 
-def zoomed(batch: Batch, factor: float) -> Batch:
-    """The batch with its images enlarged, and its intrinsics to match."""
+def resized(batch: Batch, size: Sequence[int]) -> Batch:
+    """The batch with its images at another size, and its intrinsics to match."""
     images, (fx_row, fy_row, last_row) = batch["images"], batch["intrinsics"].unbind(-2)
-    size = [round(factor * side) for side in images.shape[-2:]]
+    if tuple(size) == images.shape[-2:]:
+        return batch
     sy, sx = size[0] / images.shape[-2], size[1] / images.shape[-1]
     rows = [sx * fx_row + (sx - 1) / 2 * last_row, sy * fy_row + (sy - 1) / 2 * last_row, last_row]
-    large = F.interpolate(images.flatten(0, 1), size, mode="bilinear").unflatten(0, images.shape[:2])
-    return {**batch, "images": large, "intrinsics": torch.stack(rows, -2)}
+    views = F.interpolate(images.flatten(0, 1), tuple(size), mode="bilinear", antialias=sx < 1)
+    return {**batch, "images": views.unflatten(0, images.shape[:2]), "intrinsics": torch.stack(rows, -2)}
+
+
+def zoomed(batch: Batch, factor: float) -> Batch:
+    return resized(batch, [round(factor * side) for side in batch["images"].shape[-2:]])

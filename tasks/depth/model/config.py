@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from common import added
+
 
 @dataclass
 class ModelConfig:
@@ -32,8 +34,8 @@ class ModelConfig:
     """Let the multi-view branch read the single view's features and vote on planes. It pays with much data."""
     eval_zoom: float = 1.5
     """Outside training, sweep images enlarged by this factor, for a finer cost volume. Needs match_stages 0."""
-    eval_near_bias: float = 1.0
-    """Outside training, light heads weigh each plane by depth ** -this: too near is the smaller relative error."""
+    eval_near_bias: float = 0.0
+    """Outside training, light heads weigh each plane by depth ** -this. That flatters abs_rel, and fattens things."""
     freeze_backbone: bool = False
     """Keep the encoder's pretrained weights as they are."""
     contrast: bool = True
@@ -50,3 +52,7 @@ class ModelConfig:
     """Batch statistics in the top-down path and the published heads. They depend on how the batch is split."""
     fusion: Literal["cues", "plain"] = "cues"
     """`plain` is the paper's: it reads depths, confidences and the warping error, and its loss trains the branches."""
+    refine: bool = added(False, before=False)
+    """Refine the multi-view depth from coarse to fine, up to the size of the images."""
+    branch_pixels: int = added(0, before=0)
+    """Outside training, larger images are shrunk to this for the branches. Training with `refine` sets it."""

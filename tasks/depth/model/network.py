@@ -7,17 +7,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tasks.depth.batch import CELL, Batch, Outputs
-from tasks.depth.geometry.warping import pixel_rays, zoomed
+from tasks.depth.geometry.cameras import shrunk
+from tasks.depth.geometry.warping import pixel_rays, resized
 from tasks.depth.model.config import ModelConfig
 from tasks.depth.model.convnext import SIZES, ConvNeXt
 from tasks.depth.model.gates import Gate, PlainGate
 from tasks.depth.model.layers import Decoder, Upsampler, conv_block, join, resize_like, to_planar
 from tasks.depth.model.published import PlaneScores, PublishedHeads, TopDown, variance_volume
+from tasks.depth.model.refiner import Refiner
 from tasks.depth.model.sweep import CUE_SHARPNESS, DARK, Matcher, MultiView, cosine_volume
 from tasks.vision.adapter import Architecture
 from tasks.vision.backbones import imagenet_normalise, make_backbone
 
 OWN_BACKBONES = tuple(SIZES)  # the published model's encoder, which this task builds itself
+LEAST_ANCHORS = 5
 MID_GREY = -1.5  # about the mean log colour of a photo
 
 
@@ -35,6 +38,16 @@ def log_depths(depth_range: Tensor, count: int, power: float = 0.0) -> Tensor:
 def fused_confidence(outputs: Outputs) -> Tensor:
     """[B, H, W]: the two branches' confidences, blended as their depths are."""
     return outputs["single_confidence"].lerp(outputs["multi_confidence"], outputs["gate"])
+
+
+def anchored(single: Tensor, anchors: Tensor) -> Tensor:
+    """The single view's maps, with the scale at which its median ratio to the known depths [B, H, W] is 1."""
+    known = anchors > 0
+    ratio = torch.where(known, anchors.log() - resize_like(single[:, :1], anchors)[:, 0], torch.inf).flatten(1)
+    count = known.flatten(1).sum(1, keepdim=True)
+    median = ratio.sort(1).values.gather(1, count // 2)
+    shift = torch.where(count >= LEAST_ANCHORS, median, 0.0)
+    return torch.stack([single[:, 0] + shift[..., None], single[:, 1]], 1)
 
 
 class SingleView(nn.Module):
@@ -99,6 +112,8 @@ class FusionDepth(nn.Module):
         else:
             self.heads = PublishedHeads(cfg, channels[1:])
         self.gate = Gate() if cfg.fusion == "cues" else PlainGate()
+        if cfg.refine:
+            self.refiner = Refiner()
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         if cfg.cost == "variance":  # 3D filters cannot take that layout
             self.plane_scores = PlaneScores(cfg.match_channels)
@@ -127,8 +142,10 @@ class FusionDepth(nn.Module):
             scores = self.plane_scores(variance)
         return Sweep(scores, seen, rays, features, detail)
 
-    def _light_branches(self, batch: Batch, planes: Tensor, for_losses: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The single view's maps, the multi-view branch's, and the log-probabilities of the cost volume."""
+    def _light_branches(
+        self, batch: Batch, swept: Batch, planes: Tensor, near_bias: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The single view's maps, the multi-view branch's, and the log-probabilities of the cost volume of `swept`."""
         cfg, reference = self.cfg, batch["images"][:, 0]
         small = self._encoder_input(reference)
         pyramid = self.backbone(small)
@@ -136,7 +153,6 @@ class FusionDepth(nn.Module):
         single, context = self.single(pyramid, rays, batch["depth_range"], small.shape[-2:])
         single = resize_like(single, reference)
 
-        swept, near_bias = (batch, 0.0) if for_losses else (zoomed(batch, cfg.eval_zoom), cfg.eval_near_bias)
         sweep, image = self._sweep(swept, planes, pyramid), swept["images"][:, 0]
         colour = F.avg_pool2d((image + DARK).log() - MID_GREY, 3, CELL, 1, count_include_pad=False)
         context = resize_like(context, colour) if cfg.exchange else colour
@@ -156,13 +172,22 @@ class FusionDepth(nn.Module):
         return single, torch.cat([multi, peak], 1), coarse
 
     def forward(self, batch: Batch, for_losses: bool = False) -> Outputs:
-        """`for_losses` does without `eval_zoom` and `eval_near_bias` outside training too, as the losses expect."""
-        cfg = self.cfg
+        """`for_losses` computes as in training, where the `eval_` options and `branch_pixels` do not apply."""
+        cfg, for_losses, reference = self.cfg, for_losses or self.training, batch["images"][:, 0]
+        size = (reference.shape[-2], reference.shape[-1])
+        if cfg.branch_pixels and not for_losses:
+            size = shrunk(size, cfg.branch_pixels)
+        small = resized(batch, size)
+
         planes = log_depths(batch.get("sweep_range", batch["depth_range"]), cfg.planes, cfg.plane_power)
         if cfg.heads == "light":
-            single, multi, coarse = self._light_branches(batch, planes, self.training or for_losses)
+            zoom, near_bias = (1.0, 0.0) if for_losses else (cfg.eval_zoom, cfg.eval_near_bias)
+            zoomed = resized(batch, [round(zoom * side) for side in size])
+            single, multi, coarse = self._light_branches(small, zoomed, planes, near_bias)
         else:
-            single, multi, coarse = self._published_branches(batch, planes)
+            single, multi, coarse = self._published_branches(small, planes)
+        if "anchors" in batch:
+            single = anchored(single, batch["anchors"])
 
         # With cues, the fused loss trains the gate alone, so that each branch learns to stand by itself.
         fallback, matched = (single.detach(), multi.detach()) if cfg.fusion == "cues" else (single, multi)
@@ -171,16 +196,25 @@ class FusionDepth(nn.Module):
             # spoiled here, the gate learns to trust it too much.
             error = F.interpolate(batch["single_error"][:, None], single.shape[-2:], mode="bilinear")[:, 0]
             fallback = torch.stack([fallback[:, 0] + error, fallback[:, 1]], 1)
-        gate, odds = self.gate(fallback, matched, batch)
+        gate, odds = self.gate(fallback, matched, small)
+
+        def enlarged(values: Tensor) -> Tensor:
+            return values if small is batch else resize_like(values[:, None], reference)[:, 0]
+
+        swept = depth = enlarged(multi[:, 0])
+        if cfg.refine:
+            depth = self.refiner(multi[:, :2].detach(), batch, size, for_losses)
+        gate, unmatched = enlarged(gate), enlarged(fallback[:, 0])
         return {
-            "fused": torch.lerp(fallback[:, 0], matched[:, 0], gate).exp(),
-            "single": single[:, 0].exp(),
-            "multi": multi[:, 0].exp(),
-            "single_confidence": single[:, 1],
-            "multi_confidence": multi[:, 1],
+            "fused": torch.lerp(unmatched, depth.detach() if cfg.fusion == "cues" else depth, gate).exp(),
+            "single": enlarged(single[:, 0]).exp(),
+            "multi": depth.exp(),
+            "swept": swept.exp(),
+            "single_confidence": enlarged(single[:, 1]),
+            "multi_confidence": enlarged(multi[:, 1]),
             "gate": gate,
-            "gate_odds": odds,
-            "fallback": fallback[:, 0].exp(),
+            "gate_odds": enlarged(odds),
+            "fallback": unmatched.exp(),
             "planes": planes,
             "plane_log_probability": coarse,
         }

@@ -131,8 +131,8 @@ class Predictor:
         return list(scenes.values())
 
     def prepare(self, scene: Scene) -> DepthSet:
-        """A scene with its source views, and the depth range that its images and poses suggest."""
-        return self._maker().unseen([scene], labelled=False)
+        """A scene with its source views, and the depth range that its sparse points, or else its images, suggest."""
+        return self._maker().for_prediction(scene)
 
     @torch.no_grad()
     def each_frame(self, data: DepthSet, skipped: Skipped) -> Iterator[FrameResult]:
@@ -161,7 +161,7 @@ def _in_metres(batch: Batch, outputs: Outputs) -> tuple[Batch, Outputs]:
     scale = batch.pop("depth_scale")
     batch["depth_range"] = batch["depth_range"] / scale
     batch["source_from_reference"][..., :3, 3] /= scale
-    for name in ("fused", "single", "multi", "fallback"):
+    for name in ("fused", "single", "multi", "swept", "fallback"):
         outputs[name] = outputs[name] / scale
     outputs["planes"] = outputs["planes"] - scale.log()
     return batch, outputs
