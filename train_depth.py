@@ -10,7 +10,7 @@ exact but fails when the poses are wrong or the camera stands still. A learned g
     python train_depth.py --mode eval --checkpoint runs/depth --pose_noise 0 0.01 0.025 0.05 identity
     python train_depth.py --mode predict --checkpoint runs/depth --data walk.mp4     # depth maps and a mesh
 
-docs/depth.md has the data layouts and the method. tasks/depth/batch.py has every tensor's shape and unit.
+docs/depth.md has the method, docs/depth_data.md the formats, and tasks/depth/batch.py every tensor's shape and unit.
 """
 
 import logging

@@ -7,7 +7,7 @@ from tasks.depth.data.demo import write_scene
 TINY_MODEL = [
     *("--model.backbone", "tiny", "--model.stages", "1", "--model.widths", "8", "8", "8", "8"),
     *("--model.planes", "8", "--model.bins", "8", "--model.head_width", "8", "--model.match_channels", "4"),
-    *("--backbone_weights", "none"),
+    *("--backbone_weights", "none", "--optimizer", "adamw"),  # on a model this small, Muon would double a step
 ]
 
 

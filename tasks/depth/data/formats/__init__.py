@@ -87,7 +87,7 @@ def _not_found(path: Path) -> UserError:
         return UserError(f"{path} is one file, and not a video. Give the folder of its scene.")
     return UserError(
         f"Found no posed images, photos or videos in {path}. Expected those, or images/, K.txt and poses.txt, or "
-        "TUM RGB-D, KITTI, DDAD, ScanNet, 7-Scenes, COLMAP, nerfstudio or NeRF files. See docs/depth.md."
+        "TUM RGB-D, KITTI, DDAD, ScanNet, 7-Scenes, COLMAP, nerfstudio or NeRF files. See docs/depth_data.md."
     )
 
 
@@ -165,7 +165,7 @@ def footage_scenes(path: Path, options: ReadOptions, read: Callable[[Path, ReadO
     scenes, failures = [], []
     for clip in clips:
         if not clip.is_video and clip.source.name in IMAGE_FOLDERS and clip.source.with_name("depth").is_dir():
-            log.warning(f"The depth/ beside {clip.source} is not used for photos without poses. See docs/depth.md.")
+            log.warning(f"The depth/ beside {clip.source} is not used for photos without poses. See docs/depth_data.md.")
         try:
             project = posed_project(clip, options)
         except (FootageError, VideoError) as error:
