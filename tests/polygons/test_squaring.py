@@ -10,6 +10,7 @@ from benchmarks.polygons_odd_shapes import ious_without_and_with_squaring
 from tasks.polygons.data.targets import ideal_maps
 from tasks.polygons.geometry.frame_field import EDGE, INTERIOR, right_angled
 from tasks.polygons.metrics import count_vertices, square_corners
+from tasks.polygons.predict import stretches
 from tasks.polygons.predict.polygonize import PolygonizeConfig, polygonize
 from tests.polygons.shapes import HOUSE, TERRACE, array, assert_clean, best_ious, iou
 
@@ -84,7 +85,8 @@ def test_a_clear_outline_scores_above_a_faint_one_and_above_a_merged_pair():
     assert score(faint) < score(clear) > score(pair)
 
 
-def test_a_block_does_not_depend_on_its_place_or_on_other_blocks():
+def test_a_block_does_not_depend_on_its_place_or_on_other_blocks(monkeypatch):
+    monkeypatch.setattr(stretches, "BATCH", 100)
     alone = np.pad(hazy_maps(ROW, 20), ((0, 0), (8, 8), (8, 8)))
     others = [np.pad(hazy_maps(*town), ((0, 0), (8, 8), (5, 8))) for town in (([HOUSE], 25), (TERRACE, 15))]
     expected, found = found_in(alone), found_in(np.concatenate([*others, alone], axis=2))

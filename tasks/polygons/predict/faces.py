@@ -8,6 +8,8 @@ from tasks.polygons.geometry.segments import Segments, mean_inside, ranges
 from tasks.polygons.geometry.walls import building_faces
 
 SLIVER_WIDTH = 1.5  # px, as twice the area over the perimeter
+OUTSIDE = 3.0  # px from a wall: just beyond the band of the edge map
+DOUBTFUL_AREA = 60  # px²: the outline of so small a building is as often wrong as right
 
 
 def faces_of(lines: np.ndarray, regions: np.ndarray, min_area: float) -> np.ndarray:
@@ -28,17 +30,24 @@ def faces_of(lines: np.ndarray, regions: np.ndarray, min_area: float) -> np.ndar
 
 
 def outline_scores(polygons: np.ndarray, maps: np.ndarray) -> np.ndarray:
-    """How likely each polygon is one whole building, from 0 to 1.
+    """How far to trust that each polygon is one whole building, from 0 to 1.
 
-    It is the geometric mean of two shares: of its inside that is roof and no edge, and of its outline that is not.
+    Plain roof, which is interior and no edge, should fill it, stop at its walls, and not go on beyond them. The score
+    is the root of the product of these shares, and is less for a very small polygon.
     """
     plain_roof = maps[INTERIOR] * (1 - maps[EDGE])
     sides = Segments.of(polygons)
     walls = sides.select(~sides.along_border(maps.shape[1:]))
-    counts = np.ceil(np.abs(walls.end - walls.start).round(3))
+    spans = walls.end - walls.start
+    counts = np.ceil(np.abs(spans).round(3))
     wall, step = ranges(np.zeros_like(counts), counts)
-    points = walls.start[wall] + (walls.end - walls.start)[wall] * (step + 0.5) / counts[wall]
-    owner = walls.owner[wall]
-    unseen = np.bincount(owner, values_at(plain_roof, points), len(polygons))
-    seen = 1 - unseen / np.maximum(np.bincount(owner, minlength=len(polygons)), 1)
-    return np.sqrt(mean_inside(polygons, plain_roof) * seen)
+    points = walls.start[wall] + spans[wall] * (step + 0.5) / counts[wall]
+    outwards = -1j * spans[wall] / np.abs(spans[wall])
+
+    def along_walls(distance: float) -> np.ndarray:
+        total = np.bincount(walls.owner[wall], values_at(plain_roof, points + distance * outwards), len(polygons))
+        return total / np.maximum(np.bincount(walls.owner[wall], minlength=len(polygons)), 1)
+
+    areas = shapely.area(polygons)
+    shares = mean_inside(polygons, plain_roof) * (1 - along_walls(0)) ** 2 * (1 - along_walls(OUTSIDE))
+    return np.sqrt(shares * areas / (areas + DOUBTFUL_AREA))

@@ -18,7 +18,7 @@ SEED_WINDOW = 7  # px: a part grows from each pixel that is the lowest in such a
 SILL, SILL_REACH = 0.05, 4.0  # the height, and the spread in px, of a low ridge that bridges the gaps in walls
 CRACK = 3  # px: a narrower gap along an edge is a shared wall
 SCRAP_AREA = 25  # px² of plain roof: a smaller part joins a neighbour
-HOUSE_AREA = 400  # the same: a much smaller part is cut off only by a very clear wall
+HOUSE_AREA = 200  # the same: a much smaller part is cut off only by a very clear wall
 SPECK_AREA = 700  # px²: a building whose peak probability is p needs 1 - p of this
 RIM_SHARE = 0.5  # of `edge_level`: a hole with a fainter rim is no courtyard
 

@@ -19,9 +19,10 @@ from tasks.polygons.predict.simplify import cheapest_apart
 from tasks.polygons.predict.stretches import Stretches, cut_into_stretches
 
 # A wall's slack is how many times more uncertain it is than a clear one, whose uncertainty is the tolerance.
-DOUBT_SLACK, MOST_SLACK = 10.0, 4.0  # at edge probability p, it is 1 + DOUBT_SLACK * (1 - p), up to MOST_SLACK
+DOUBT_SLACK, MOST_SLACK = 8.0, 4.0  # at edge probability p, it is 1 + DOUBT_SLACK * (1 - p), up to MOST_SLACK
 WIDTH_SHARE = 0.4  # nor is it more than this share of the width in px of a building, which would otherwise vanish
 SLANT_PRICE = 0.8  # of a clear wall that leaves the field. It grows with slack³: only a clear slant is believed.
+STAIR_PRICE = 8.0  # but only to the price of a few vertices, or a faint slanted wall would become a stair
 FIELD_DOUBT = np.radians(2.5)  # how far the field may be off, for each px of uncertainty
 STEP_PRICE = 40.0  # a step stays if flattening it costs more, in px of wall x squared px of shift / uncertainty
 STEP_RANGE = (2 / 3, 2.5)  # in `min_wall`: a shorter step always goes, and a longer one never does
@@ -42,7 +43,8 @@ def square_walls(walls: Walls, widths: np.ndarray, maps: np.ndarray, tolerance: 
     tolerance = max(tolerance, LEAST_TOLERANCE)
     slack = (1 + DOUBT_SLACK * (1 - values_at(maps[EDGE], walls.points[walls.vertex]))).clip(1, MOST_SLACK)
     doubt = tolerance * np.minimum(slack, np.maximum(WIDTH_SHARE * widths[walls.path], 1))
-    stretches = cut_into_stretches(walls, maps, doubt, SLANT_PRICE * slack.astype(float) ** 3)
+    slant_price = np.minimum(SLANT_PRICE * slack**3, STAIR_PRICE)
+    stretches = cut_into_stretches(walls, maps, doubt, slant_price)
 
     used, ends = np.unique(stretches.ends, return_inverse=True)
     plan = _Plan(

@@ -14,7 +14,9 @@ from tasks.polygons.geometry.walls import Walls
 
 VERTEX_PRICE = 1.6  # px of wall that stray by the uncertainty
 LONGEST = 64  # edges. A longer wall is cut here and joined later, which keeps the work linear.
+BATCH = 5000  # edges, about, that are cut at once: this bounds the memory
 STRAIGHTNESS = 4  # an edge counts by this power of the cosine of its angle to its stretch
+JUNCTION_REACH, JUNCTION_WEIGHT = 3.0, 0.05  # px, and how much an edge within it counts
 GRAIN = 2.0**-20  # sums of multiples of this are exact, so no path's cuts depend on the paths before it
 
 
@@ -43,13 +45,18 @@ def cut_into_stretches(walls: Walls, maps: np.ndarray, doubt: np.ndarray, slant_
     first = np.flatnonzero(np.diff(path, prepend=-1))
     z = middles - middles[first][path]
     terms = [np.ones_like(z), z, z**2 + edges**2 / 12, np.abs(z) ** 2 + np.abs(edges) ** 2 / 12, field, slant_price]
-    starts = _cheapest_cuts(np.round(weights * np.array(terms) / GRAIN) * GRAIN, first)
+    starts = _cuts_in_batches(np.round(weights * np.array(terms) / GRAIN) * GRAIN, first)
 
     # The edges that already bend into a corner must not pull the line inwards.
     stretch = np.searchsorted(starts, np.arange(len(edges)), side="right") - 1
     chords = np.add.reduceat(edges, starts)
     weights = weights * np.cos(np.angle(edges * chords[stretch].conj())) ** STRAIGHTNESS + GRAIN
     weight = np.add.reduceat(weights, starts)
+    # Where walls meet, their edges run together and say little of either.
+    path_ends = np.stack([tail[first], head[np.append(first[1:], len(edges)) - 1]])[:, path]
+    at_junction = (walls.degrees()[path_ends] > 2) & (np.abs(walls.points[path_ends] - middles) < JUNCTION_REACH)
+    weights[at_junction.any(axis=0)] *= JUNCTION_WEIGHT
+    weights *= (weight / np.add.reduceat(weights, starts))[stretch]
     centre = np.add.reduceat(weights * middles, starts) / weight
     return Stretches(
         ends=np.column_stack([tail[starts], head[np.append(starts[1:], len(edges)) - 1]]),
@@ -60,6 +67,16 @@ def cut_into_stretches(walls: Walls, maps: np.ndarray, doubt: np.ndarray, slant_
         doubt=np.add.reduceat(weights * doubt, starts) / weight,
         slant_price=np.add.reduceat(weights * slant_price, starts) / weight,
     )
+
+
+def _cuts_in_batches(terms: np.ndarray, first: np.ndarray) -> np.ndarray:
+    batches = np.split(first, np.flatnonzero(np.diff(first // BATCH)) + 1)
+    stops = [*(batch[0] for batch in batches[1:]), terms.shape[1]]
+    cuts = [
+        batch[0] + _cheapest_cuts(terms[:, batch[0] : stop], batch - batch[0])
+        for batch, stop in zip(batches, stops, strict=True)
+    ]
+    return np.concatenate(cuts)
 
 
 def _cheapest_cuts(terms: np.ndarray, first: np.ndarray) -> np.ndarray:
