@@ -8,7 +8,7 @@ from common import heartbeat
 from tasks.depth.predict.volume import BLOCK, CHUNK, VOXELS, Volume, distinct, pack, voxel_numbers
 
 MAX_JUMP = 2.5  # voxels of distance between two neighbours; more is the rim of a shadow, and no surface
-LEAST_NEARNESS = 0.3  # the share of the weight that must come from views which saw a surface here
+LEAST_NEARNESS = 0.4  # the share of the weight that must come from views which saw a surface here
 LEAST_PIECE, LEAST_SHARE = 200, 0.02  # a loose piece goes if it has fewer vertices, and less of the whole, than these
 
 _AXES = np.eye(3, dtype=np.int64)
@@ -56,7 +56,7 @@ def extract_mesh(volume: Volume) -> Mesh:
     vertices = (means[:, :3] * volume.voxel).astype(np.float32)
     colours = (means[:, 3:6] / means[:, 6:]).round().clip(0, 255).astype(np.uint8)
     mesh = Mesh(vertices, colours, np.concatenate([quads[:, [0, 1, 2]], quads[:, [0, 2, 3]]]))
-    mesh = mesh.part(_area_vectors(vertices, mesh.faces).any(1))  # at a ragged border, two corners may coincide
+    mesh = mesh.part(np.count_nonzero(_area_vectors(vertices, mesh.faces), axis=1) > 0)  # corners may meet at a rim
     return _without_floaters(mesh)
 
 

@@ -33,7 +33,8 @@ def turntable(mesh: Mesh, world_from_cameras: np.ndarray) -> np.ndarray:
     normals, faces = mesh.normals(), torch.from_numpy(mesh.faces).long()
     # Light alone would give a table and the floor under it one shade.
     heights = -points @ down
-    tint = colourise(heights, *np.percentile(heights, FRAMED), "turbo") / 255 * TINT + 1 - TINT
+    lowest, highest = np.percentile(heights, FRAMED)
+    tint = colourise(heights, lowest, highest) / 255 * TINT + 1 - TINT
     coloured, shaded = [], []
     for turn in np.radians(TURNS):
         heartbeat()
