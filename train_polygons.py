@@ -1,15 +1,16 @@
 """Building polygons from aerial images, after Frame Field Learning (Girard et al., CVPR 2021).
 
 A U-Net predicts building interiors, their edges, and a frame field: the two directions that walls take at each pixel.
-The polygoniser traces the edges, aligns them to the field and cuts them at its corners.
+The polygoniser cuts the roofs along the edges, and fits their walls to the field, so that corners come out square.
 
     accelerate launch train_polygons.py                                # generated demo data
-    accelerate launch train_polygons.py --data my_town                 # GeoTIFFs + GeoJSON, COCO JSON, or masks
+    accelerate launch train_polygons.py --data my_town                 # GeoTIFFs + a vector file, COCO JSON, or masks
     python train_polygons.py --mode check --data my_town
     python train_polygons.py --mode eval --checkpoint runs/polygons --polygonize.method acm
     python train_polygons.py --mode predict --checkpoint runs/polygons --data city.tif
 
-docs/polygons.md has the data layouts and the method. tasks/polygons/batch.py has every tensor's shape and unit.
+docs/polygons.md has the method, and docs/polygons_data.md the data layouts. tasks/polygons/batch.py has every
+tensor's shape and unit.
 """
 
 import logging
@@ -158,7 +159,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "loss": {"align": 1.0, "align90": 0.2, "dice": 0.2, "edge_boost": 0.0, "gap_boost": 50.0},
         "loss.pixel_weights": "class_and_size",
         "loss.calibration_batches": 25,
-        "tiles": {"size": 1024, "overlap": 200, "views": 1},
+        "tiles": {"size": 1024, "overlap": 200, "views": 1, "zooms": ()},
         "polygonize": {"method": "asm", "fit": "published", "simplify": "published", "tolerance": 1.0},
         "finest_pixel_size": 0.0,
         "mosaic": False,
@@ -251,7 +252,7 @@ def evaluate(model: FrameFieldNet, tiles: Tiles, cfg: Config, accelerator: Accel
     """Scores of the maps and the polygons. The baseline calls each tile one building, with walls along the axes."""
     scored = []
     for (tile,) in eval_batches(tiles, cfg, accelerator, collate=list):  # this rank's share
-        maps = predict_maps(model, tile.image, tile.valid, cfg.tiles.views)
+        maps = predict_maps(model, tile.image, tile.valid, cfg.tiles.views, cfg.tiles.zooms)
         scored.append((score_tile(tile, maps, polygonize(maps, cfg.polygonize)), score_baseline(tile)))
     everyone = [pair for part in ranks.gather(scored) for pair in part]  # AP is no sum, so it needs all tiles at once
     scores = summarise_with_baseline(everyone, cfg.max_detections)
@@ -264,7 +265,7 @@ def evaluate(model: FrameFieldNet, tiles: Tiles, cfg: Config, accelerator: Accel
         losses.add(terms, prefix="loss/")
 
     protocol = (
-        f"{len(everyone)} of {tiles.total} tiles of up to {cfg.tiles.size} px, {cfg.tiles.views} x flip and turn, "
+        f"{len(everyone)} of {tiles.total} tiles of up to {cfg.tiles.size} px, {cfg.tiles.description}, "
         f"{cfg.polygonize.description}, AP on {cfg.max_detections or 'all'} detections{cfg.val_note(len(tiles))}"
     )
     return {"count": len(everyone), "protocol": protocol, **scores, **losses.means()}

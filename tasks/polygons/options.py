@@ -29,7 +29,7 @@ class TaskConfig(BaseConfig):
     data_options = (*DATA_OPTIONS, "labels")
     input_options = (*BaseConfig.input_options, "area")
 
-    tiles: TileConfig = field(default_factory=TileConfig)
+    tiles: TileConfig = field(default_factory=lambda: TileConfig(zooms=(0.75, 1.33)))
     polygonize: PolygonizeConfig = field(default_factory=PolygonizeConfig)
     output: OutputConfig = field(default_factory=OutputConfig)
     labels: LabelConfig = field(default_factory=LabelConfig)

@@ -1,11 +1,14 @@
 """The `quick` network, and what its defaults mean for other encoders and for earlier weights."""
 
+import numpy as np
 import pytest
 import torch
 
-from common import Weights
+from common import UserError, Weights
 from common.options import parse_config
 from tasks.polygons.model.network import FrameFieldNet, ModelConfig
+from tasks.polygons.predict.inference import predict_maps
+from tests.polygons.test_polygonize import Echo
 from tests.test_released import unpack
 from train_polygons import PRESETS, Config
 
@@ -51,3 +54,15 @@ def test_fine_tuning_keeps_the_decoder_that_the_weights_have(tmp_path):
     assert Weights(path).load_into(FrameFieldNet(parse(*flags).model, bands=3)) == []
     assert parse(*flags, "--model.widths", 8, 8).model.widths == (8, 8)
     assert parse(*flags, "--model.quarter_heads").model.quarter_heads
+
+
+def test_zoomed_views_land_where_the_plain_one_does():
+    rows, cols = np.indices((41, 70), np.float32)
+    image, valid = np.stack([np.sin(cols / 7), np.cos(rows / 7), 0 * rows]), np.ones((41, 70), bool)
+    model, sizes = Echo(), []
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].shape[2:]))
+    zoomed, plain = predict_maps(model, image, valid, 2, (0.75, 1.5)), predict_maps(model, image, valid, 1, (2,))
+    assert sizes == [(41, 70), (41, 70), (31, 52), (62, 105), (41, 70)]
+    assert np.abs(zoomed - plain)[:2, 2:-2, 2:-2].max() < 0.002
+    with pytest.raises(UserError, match="zooms takes factors"):
+        parse("--tiles.zooms", 0)

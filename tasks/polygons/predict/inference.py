@@ -1,16 +1,17 @@
 """Running the network over a raster of any size, one row of blended tiles at a time."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import UserError, heartbeat
+from common import UserError, added, heartbeat
 from tasks.polygons.data.imagery import Window
 from tasks.polygons.geometry.frame_field import INTERIOR, mirror, turn
 from tasks.polygons.geometry.groups import linked_groups
@@ -23,6 +24,7 @@ MAX_BUILDING = 2048  # px; anything longer is cut, so that memory stays bounded
 MAX_BLOCK = 768  # px; a longer block of touching buildings is settled house by house
 ACROSS, DOWN = 0, 1
 MIN_TILE = 32  # px
+MAX_ZOOM = 4
 SNAP = 0.5  # px: a wall this near to that of a settled building is the same wall
 # (mirrored, quarter turns). The half turn comes second: it cancels any shift that the network has learnt.
 VIEWS = ((False, 0), (False, 2), (True, 1), (True, 3), (False, 1), (False, 3), (True, 0), (True, 2))
@@ -38,10 +40,20 @@ class TileConfig:
     """How far neighbouring tiles overlap in prediction. They are blended there."""
     views: Literal[1, 2, 4, 8] = 4
     """Average the maps over this many flips and turns of each tile. Each costs one pass of the network."""
+    zooms: tuple[float, ...] = added((), before=())
+    """Also average over the tile enlarged by each of these factors, with half as many views. One view has none."""
 
     def __post_init__(self) -> None:
         if self.overlap < 0 or self.size < MIN_TILE:
             raise UserError(f"--tiles.size must be at least {MIN_TILE}, and --tiles.overlap cannot be negative.")
+        if not all(1 / MAX_ZOOM <= zoom <= MAX_ZOOM for zoom in self.zooms):
+            raise UserError(f"--tiles.zooms takes factors from {1 / MAX_ZOOM} to {MAX_ZOOM}, not {self.zooms}.")
+
+    @property
+    def description(self) -> str:
+        """For the protocol of scores."""
+        zoomed = f" and {self.views // 2} at zooms {list(self.zooms)}" if self.zooms and self.views > 1 else ""
+        return f"{self.views} x flip and turn{zoomed}"
 
     def validate(self) -> None:
         """Check the options against each other. They are set one by one, so this must wait until all are."""
@@ -50,20 +62,26 @@ class TileConfig:
 
 
 @torch.no_grad()
-def predict_maps(model: nn.Module, image: np.ndarray, valid: np.ndarray, views: int = 1) -> np.ndarray:
+def predict_maps(
+    model: nn.Module, image: np.ndarray, valid: np.ndarray, views: int = 1, zooms: Sequence[float] = ()
+) -> np.ndarray:
     """The maps (6, H, W) of one tile (bands, H, W). They are 0 where it has no data."""
     if not valid.any():
         return np.zeros((6, *valid.shape), np.float32)
 
     images = torch.from_numpy(image)[None].to(next(model.parameters()).device)
 
-    def seen(mirrored: bool, quarters: int) -> Tensor:
-        logits, field = model((images.flip(-1) if mirrored else images).rot90(quarters, (-2, -1)))
+    def seen(mirrored: bool, quarters: int, zoom: float = 1.0) -> Tensor:
+        size = [max(1, round(side * zoom)) for side in valid.shape]
+        zoomed = images if zoom == 1 else F.interpolate(images, size, mode="bicubic")
+        logits, field = model((zoomed.flip(-1) if mirrored else zoomed).rot90(quarters, (-2, -1)))
         maps = turn(torch.cat([logits.sigmoid(), field], dim=1), -quarters)
-        return mirror(maps) if mirrored else maps
+        maps = mirror(maps) if mirrored else maps
+        return maps if zoom == 1 else F.interpolate(maps, valid.shape, mode="bilinear")
 
-    maps = torch.cat([seen(*view) for view in VIEWS[:views]]).mean(0)
-    return maps.nan_to_num().cpu().numpy() * valid
+    passes = [seen(*view) for view in VIEWS[:views]]
+    passes += [seen(*view, zoom) for zoom in zooms for view in VIEWS[: views // 2]]
+    return torch.cat(passes).mean(0).nan_to_num().cpu().numpy() * valid
 
 
 def predict_strips(model: nn.Module, read: Reader, shape: Shape, cfg: TileConfig) -> Iterator[np.ndarray]:
@@ -76,7 +94,8 @@ def predict_strips(model: nn.Module, read: Reader, shape: Shape, cfg: TileConfig
         total[:, : carried.shape[1]] = carried
         for left, right in _spans(width, cfg):
             weight = np.outer(_depth(bottom - top), _depth(right - left))
-            total[:6, :, left:right] += weight * predict_maps(model, *read((left, top, right, bottom)), cfg.views)
+            maps = predict_maps(model, *read((left, top, right, bottom)), cfg.views, cfg.zooms)
+            total[:6, :, left:right] += weight * maps
             total[6, :, left:right] += weight
             heartbeat()
         finished, carried = total[:, : next_top - top], total[:, next_top - top :].copy()

@@ -25,7 +25,7 @@ def prediction_sheet(
     """What a model finds on `count` tiles, the same ones every time. None if none of them can be read."""
     rows = []
     for tile in readable_samples(tiles, spread(range(len(tiles)), count)):
-        maps = predict_maps(model, tile.image, tile.valid, tiling.views)
+        maps = predict_maps(model, tile.image, tile.valid, tiling.views, tiling.zooms)
         rows.append(tile_panels(tile, maps, polygonize(maps, polygonizing).polygons))
     return tile_sheet(rows) if rows else None
 
