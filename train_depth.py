@@ -102,6 +102,7 @@ class Config(BaseConfig):
     # These do not change the trained weights, so a resume may change them.
     free_options = (*BaseConfig.free_options, "trust_data", "score_range", "export")
     free_options += ("views.eval_sources", "views.eval_pixels", "model.eval_zoom", "model.eval_near_bias")
+    free_options += ("model.eval_rounds",)
     # These describe the training files, so `eval` and `predict` on other files do not inherit them.
     data_options = ("read", "depth_range", "score_range", "trust_data")
     input_options = (*BaseConfig.input_options, "read.train_list", "read.val_list")
@@ -117,7 +118,9 @@ class Config(BaseConfig):
     best_metric: tuple[str, ...] = ("abs_rel:min",)
 
     model: ModelConfig = field(default_factory=lambda: ModelConfig(refine=True))
-    views: ViewConfig = field(default_factory=lambda: ViewConfig(eval_pixels=720 * 1280, unlabelled_scenes=True))
+    views: ViewConfig = field(
+        default_factory=lambda: ViewConfig(eval_sources=8, eval_pixels=720 * 1280, unlabelled_scenes=True)
+    )
     read: ReadOptions = field(default_factory=ReadOptions)
     loss: LossConfig = field(default_factory=LossConfig)
     export: ExportConfig = field(default_factory=ExportConfig)

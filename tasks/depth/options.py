@@ -32,7 +32,8 @@ def for_training(model: ModelConfig, views: ViewConfig, overfit: bool) -> tuple[
         pixels = views.size[0] * views.size[1] if views.size else views.pixels
         model = replace(model, branch_pixels=0 if views.published else pixels)
     if overfit:  # score the very views that are trained on, in the same way
-        return replace(model, eval_zoom=1.0, eval_near_bias=0.0), replace(views, eval_sources=views.sources)
+        model = replace(model, eval_zoom=1.0, eval_near_bias=0.0, eval_rounds=0)
+        views = replace(views, eval_sources=views.sources)
     return model, views
 
 
@@ -41,7 +42,9 @@ def validate_shared(cfg: Any) -> None:
     at_least = partial(BaseConfig.require_at_least, cfg)
     at_least(1, "model.stages", "model.shrink", "model.match_channels", "model.convs", "model.eval_zoom")
     at_least(2, "model.planes", "model.bins", "model.head_width")
-    at_least(0, "model.match_stages", "model.plane_power", "model.eval_near_bias", "model.branch_pixels")
+    at_least(
+        0, "model.match_stages", "model.plane_power", "model.eval_near_bias", "model.branch_pixels", "model.eval_rounds"
+    )
     at_least(cfg.model.match_stages, "model.stages")
     if cfg.model.match_stages and cfg.model.eval_zoom != 1:
         raise UserError("--model.match_stages needs --model.eval_zoom 1: the encoder knows one image size.")

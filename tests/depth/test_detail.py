@@ -47,7 +47,7 @@ def test_even_untrained_it_moves_a_wrong_depth_towards_the_truth(frames):
     batch = batch_of(frames, angle=10)
     truth = batch["depth"].log()
     maps = torch.stack([truth + 0.15, torch.ones_like(truth)], 1)
-    refined = Refiner()(maps, batch, truth.shape[-2:], for_losses=False)
+    refined = Refiner()(maps, batch, truth.shape[-2:], rounds=3)
     assert abs((refined - truth).median()) < 0.1
 
 

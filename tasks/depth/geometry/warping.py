@@ -80,5 +80,14 @@ def resized(batch: Batch, size: Sequence[int]) -> Batch:
     return {**batch, "images": views.unflatten(0, images.shape[:2]), "intrinsics": torch.stack(rows, -2)}
 
 
+def first_sources(batch: Batch, count: int) -> Batch:
+    """The batch with at most so many source views. They come in the order of their merit."""
+    if batch["source_from_reference"].shape[1] <= count:
+        return batch
+    images, intrinsics = batch["images"][:, : count + 1], batch["intrinsics"][:, : count + 1]
+    poses = batch["source_from_reference"][:, :count]
+    return {**batch, "images": images, "intrinsics": intrinsics, "source_from_reference": poses}
+
+
 def zoomed(batch: Batch, factor: float) -> Batch:
     return resized(batch, [round(factor * side) for side in batch["images"].shape[-2:]])

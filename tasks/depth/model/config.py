@@ -54,5 +54,7 @@ class ModelConfig:
     """`plain` is the paper's: it reads depths, confidences and the warping error, and its loss trains the branches."""
     refine: bool = added(False, before=False)
     """Refine the multi-view depth from coarse to fine, up to the size of the images."""
+    eval_rounds: int = 3
+    """Outside training, the most rounds of refinement at a level. With 0, it is only as thorough as in training."""
     branch_pixels: int = added(0, before=0)
     """Outside training, larger images are shrunk to this for the branches. Training with `refine` sets it."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tasks.depth.batch import CELL, Batch, Outputs
 from tasks.depth.geometry.cameras import shrunk
-from tasks.depth.geometry.warping import pixel_rays, resized
+from tasks.depth.geometry.warping import first_sources, pixel_rays, resized
 from tasks.depth.model.config import ModelConfig
 from tasks.depth.model.convnext import SIZES, ConvNeXt
 from tasks.depth.model.gates import Gate, PlainGate
@@ -21,6 +21,9 @@ from tasks.vision.backbones import imagenet_normalise, make_backbone
 
 OWN_BACKBONES = tuple(SIZES)  # the published model's encoder, which this task builds itself
 LEAST_ANCHORS = 5
+NEAR_SOURCES = 4  # farther ones see round near things, and would outvote them
+SECOND_ZOOM = 1.5  # the second sweep's size and number of planes, against the first's
+SAME_SURFACE = 0.2  # in log depth
 MID_GREY = -1.5  # about the mean log colour of a photo
 
 
@@ -145,7 +148,7 @@ class FusionDepth(nn.Module):
     def _light_branches(
         self, batch: Batch, swept: Batch, planes: Tensor, near_bias: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The single view's maps, the multi-view branch's, and the log-probabilities of the cost volume of `swept`."""
+        """The single view's maps, the multi-view branch's, and the log-probabilities of `swept`'s cost volume."""
         cfg, reference = self.cfg, batch["images"][:, 0]
         small = self._encoder_input(reference)
         pyramid = self.backbone(small)
@@ -153,12 +156,27 @@ class FusionDepth(nn.Module):
         single, context = self.single(pyramid, rays, batch["depth_range"], small.shape[-2:])
         single = resize_like(single, reference)
 
-        sweep, image = self._sweep(swept, planes, pyramid), swept["images"][:, 0]
-        colour = F.avg_pool2d((image + DARK).log() - MID_GREY, 3, CELL, 1, count_include_pad=False)
-        context = resize_like(context, colour) if cfg.exchange else colour
-        size = image.shape[-2:]
-        multi, coarse = self.multi(sweep.scores, sweep.seen, planes, sweep.rays, context, sweep.detail, size, near_bias)
+        multi, coarse = self._multi_view(swept, planes, near_bias, pyramid, context if cfg.exchange else None)
         return single, resize_like(multi, reference), coarse
+
+    def _multi_view(
+        self, batch: Batch, planes: Tensor, near_bias: float, pyramid: list[Tensor], context: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The light multi-view branch. It reads the single view's `context`, or else the reference's colours."""
+        sweep, image = self._sweep(batch, planes, pyramid), batch["images"][:, 0]
+        colour = F.avg_pool2d((image + DARK).log() - MID_GREY, 3, CELL, 1, count_include_pad=False)
+        context = colour if context is None else resize_like(context, colour)
+        size = image.shape[-2:]
+        return self.multi(sweep.scores, sweep.seen, planes, sweep.rays, context, sweep.detail, size, near_bias)
+
+    def _sweep_again(self, multi: Tensor, batch: Batch, size: tuple[int, int]) -> Tensor:
+        """A finer sweep over all the sources is more exact, but goes astray more often. It counts where it agrees."""
+        cfg = self.cfg
+        finer = resized(batch, [round(SECOND_ZOOM * cfg.eval_zoom * side) for side in size])
+        planes = log_depths(batch["depth_range"], round(SECOND_ZOOM * cfg.planes), cfg.plane_power)
+        second = self._multi_view(finer, planes, cfg.eval_near_bias, [], None)[0]
+        first = resize_like(multi, second)
+        return torch.where((second[:, :1] - first[:, :1]).abs() < SAME_SURFACE, second, first)
 
     def _published_branches(self, batch: Batch, planes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The same three."""
@@ -174,15 +192,15 @@ class FusionDepth(nn.Module):
     def forward(self, batch: Batch, for_losses: bool = False) -> Outputs:
         """`for_losses` computes as in training, where the `eval_` options and `branch_pixels` do not apply."""
         cfg, for_losses, reference = self.cfg, for_losses or self.training, batch["images"][:, 0]
-        size = (reference.shape[-2], reference.shape[-1])
-        if cfg.branch_pixels and not for_losses:
-            size = shrunk(size, cfg.branch_pixels)
-        small = resized(batch, size)
+        whole = (reference.shape[-2], reference.shape[-1])
+        size = shrunk(whole, cfg.branch_pixels) if cfg.branch_pixels and not for_losses else whole
+        near = first_sources(batch, NEAR_SOURCES) if cfg.refine and not for_losses else batch
+        small = resized(near, size)
 
         planes = log_depths(batch.get("sweep_range", batch["depth_range"]), cfg.planes, cfg.plane_power)
         if cfg.heads == "light":
             zoom, near_bias = (1.0, 0.0) if for_losses else (cfg.eval_zoom, cfg.eval_near_bias)
-            zoomed = resized(batch, [round(zoom * side) for side in size])
+            zoomed = resized(near, [round(zoom * side) for side in size])
             single, multi, coarse = self._light_branches(small, zoomed, planes, near_bias)
         else:
             single, multi, coarse = self._published_branches(small, planes)
@@ -199,11 +217,13 @@ class FusionDepth(nn.Module):
         gate, odds = self.gate(fallback, matched, small)
 
         def enlarged(values: Tensor) -> Tensor:
-            return values if small is batch else resize_like(values[:, None], reference)[:, 0]
+            return values if size == whole else resize_like(values[:, None], reference)[:, 0]
 
         swept = depth = enlarged(multi[:, 0])
         if cfg.refine:
-            depth = self.refiner(multi[:, :2].detach(), batch, size, for_losses)
+            if size != whole and cfg.eval_zoom > 1 and not cfg.exchange:  # else the branch knows one size and planes
+                multi = self._sweep_again(multi, batch, size)
+            depth = self.refiner(multi[:, :2].detach(), near, size, 0 if for_losses else cfg.eval_rounds)
         gate, unmatched = enlarged(gate), enlarged(fallback[:, 0])
         return {
             "fused": torch.lerp(unmatched, depth.detach() if cfg.fusion == "cues" else depth, gate).exp(),

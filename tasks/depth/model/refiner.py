@@ -27,7 +27,6 @@ NEIGHBOURS = (
 REACH = 10  # of those
 LARGEST_STEP = 0.1  # in log depth, where there is next to no parallax
 FIRST_LEVEL = 0.2  # it has at least this share of the sweep's pixels
-SMALL_LEVEL_ROUNDS = 2  # outside training, the levels up to the sweep's size are cheap enough to pass again
 CUES, WIDTH = 12, 24
 WIDE_WINDOW = 5  # among the `differences`, that of all sources over 9 x 9 pixels
 LARGEST_DIFFERENCE = 1.5  # between two views; beyond it, they are just different
@@ -113,24 +112,24 @@ class Refiner(nn.Module):
         self.kinds = nn.Parameter(torch.zeros((len(STEPS) + len(NEIGHBOURS)) * WIDTH))  # a bias for each candidate
         self.score = nn.Linear(WIDTH, 1, bias=False)
 
-    def forward(self, maps: Tensor, batch: Batch, swept: Sequence[int], for_losses: bool) -> Tensor:
+    def forward(self, maps: Tensor, batch: Batch, swept: Sequence[int], rounds: int) -> Tensor:
         """Log depth [B, H, W] at the images' size, from `maps` [B, 2, h, w] of log depth and confidence.
 
-        `swept` is the size that the branches saw. For the losses, each level is passed once, and but for the first
-        only its middle quarter: that teaches as much, at a quarter of the cost.
+        `swept` is the size that the branches saw. The finest level is passed once, and each coarser one once more, up
+        to `rounds` times. 0 is for training: each is passed once, and but for the first only in its middle quarter.
         """
         sizes = level_sizes(batch["images"].shape[-2:], swept)
-        for size in sizes:
+        for number, size in enumerate(sizes):
             level = resized(batch, size)
             features, rays = describe(level["images"]), pixel_rays(level["intrinsics"][:, 0], size)
             maps, reference, sources = F.interpolate(maps, size, mode="bilinear"), features[:, 0], features[:, 1:]
-            if for_losses and size != sizes[0]:
+            if number and not rounds:
                 middle = (..., *(slice(side // 4, side - side // 4) for side in size))
                 chosen = self.choose(maps[middle], reference[middle], sources, rays[middle], level)
                 maps = maps.clone()
                 maps[middle] = chosen
             else:
-                for _ in range(1 if for_losses or size[0] > swept[0] else SMALL_LEVEL_ROUNDS):
+                for _ in range(min(rounds or 1, len(sizes) - number)):
                     maps = self.choose(maps, reference, sources, rays, level)
         return maps[:, 0]
 

@@ -165,7 +165,7 @@ def footage_scenes(path: Path, options: ReadOptions, read: Callable[[Path, ReadO
     scenes, failures = [], []
     for clip in clips:
         if not clip.is_video and clip.source.name in IMAGE_FOLDERS and clip.source.with_name("depth").is_dir():
-            log.warning(f"The depth/ beside {clip.source} is not used for photos without poses. See docs/depth_data.md.")
+            log.warning(f"The depth/ beside {clip.source} is not used without poses. See docs/depth_data.md.")
         try:
             project = posed_project(clip, options)
         except (FootageError, VideoError) as error:
