@@ -12,8 +12,8 @@ from tasks.polygons.geometry.frame_field import angle_between, coefficients_at, 
 from tasks.polygons.geometry.segments import ranges
 from tasks.polygons.geometry.walls import Walls
 
-VERTEX_PRICE = 1.6  # px of wall that stray by the uncertainty
-LONGEST = 64  # edges. A longer wall is cut here and joined later, which keeps the work linear.
+VERTEX_PRICE = 1.4  # px of wall that stray by the uncertainty
+LONGEST = 48  # edges. A longer wall is cut here and joined later, which keeps the work linear.
 BATCH = 5000  # edges, about, that are cut at once: this bounds the memory
 STRAIGHTNESS = 4  # an edge counts by this power of the cosine of its angle to its stretch
 JUNCTION_REACH, JUNCTION_WEIGHT = 3.0, 0.05  # px, and how much an edge within it counts
@@ -86,20 +86,20 @@ def _cheapest_cuts(terms: np.ndarray, first: np.ndarray) -> np.ndarray:
     path, place = ranges(np.zeros_like(lengths), lengths)
     sums = np.pad(terms, ((0, 0), (1, 0))).cumsum(axis=1)
 
-    # price[e, k] is that of the stretch of k + 1 edges that ends with edge e.
-    last, back = ranges(np.zeros_like(place), np.minimum(place + 1, LONGEST))
-    price = np.full((count, LONGEST), np.inf)
-    price[last, back] = _price(sums[:, last + 1] - sums[:, last - back])
+    # All paths advance together, an edge a turn. The longest come first, so those that are left are always a slice.
+    in_turn = np.lexsort((-lengths[path], place))
+    row, back = ranges(np.zeros_like(place), np.minimum(place[in_turn] + 1, LONGEST))
+    last = in_turn[row]
+    price = np.full((count, LONGEST), np.inf)  # [r, k]: of the stretch of k + 1 edges that ends with edge in_turn[r]
+    price[row, back] = _price(sums.take(last + 1, axis=1) - sums.take(last - back, axis=1))
 
-    best = np.zeros(count)  # of the path up to each edge, without it
-    start = np.zeros(count, np.intp)  # of the best stretch that ends with each edge
-    in_turn = np.split(np.argsort(place, kind="stable"), np.bincount(place).cumsum()[:-1])
-    for step, edge in enumerate(in_turn):  # all paths advance together
-        reach = np.arange(min(step + 1, LONGEST))
-        total = price[edge, : len(reach)] + best[edge[:, None] - reach]
-        start[edge] = edge - total.argmin(axis=1)
-        goes_on = step + 1 < lengths[path[edge]]
-        best[edge[goes_on] + 1] = total.min(axis=1)[goes_on]
+    best = np.zeros((len(first), LONGEST))  # [p, k]: of the path up to k edges before this turn's
+    for turn in np.split(price, np.bincount(place).cumsum()[:-1]):
+        best = best[: len(turn)]
+        turn += best
+        best = np.column_stack([turn.min(axis=1), best[:, :-1]])
+    start = np.empty(count, np.intp)  # of the best stretch that ends with each edge
+    start[in_turn] = in_turn - price.argmin(axis=1)
 
     starts, edge = [], first + lengths - 1
     while len(edge):
