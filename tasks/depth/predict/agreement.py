@@ -12,6 +12,7 @@ from tasks.depth.predict.depth_views import DepthView
 
 MATCH_ERROR = 0.5  # pixels
 TOLERANCES = (0.02, 0.05)  # the least and most, as shares of the depth; poses and lenses are seldom better than 2%
+USUAL_MISSES, WIDEST = 2, 0.1  # where views agree less well, the tolerance is so many median misses, up to this
 LEAST_ANGLE = np.radians(1.0)  # between two rays; below it, two views agree whether or not they are right
 AMPLE_ANGLE = np.radians(5.0)
 WITNESSES = 8  # views that each one is checked against
@@ -73,18 +74,20 @@ def _votes(view: DepthView, pixels: np.ndarray, witnesses: list[DepthView]) -> t
     """For each of the pixels, how many witnesses agree and object. One from which the point is hidden abstains."""
     points, allowed = view.points(pixels), tolerance(view).flatten().numpy()[pixels]
     squared_range = (points * points).sum(0)
-    agreeing, objecting = np.zeros((2, len(pixels)), np.uint8)
-    for other in witnesses:
+    misses, apart = np.zeros((len(witnesses), len(pixels)), np.float32), np.zeros((len(witnesses), len(pixels)), bool)
+    for number, other in enumerate(witnesses):
         other_from_view = invert(other.world_from_camera) @ view.world_from_camera
-        miss = _depth_ratio(other, points, other_from_view) - 1  # positive: the point floats before the other's surface
+        # A miss is positive if the point floats before the other's surface.
+        misses[number] = _depth_ratio(other, points, other_from_view) - 1
         centre = invert(other_from_view)[:3, 3].astype(np.float32)
         along = centre @ points
         # The sine and cosine of the angle between the two rays, each times the rays' lengths.
         sine = np.sqrt((centre @ centre * squared_range - along * along).clip(0))
-        apart = sine > math.tan(LEAST_ANGLE) * (squared_range - along)
-        agreeing += apart & (np.abs(miss) < allowed)
-        objecting += miss > CLEAR_MISS * allowed
-    return agreeing, objecting
+        apart[number] = sine > math.tan(LEAST_ANGLE) * (squared_range - along)
+    sizes = np.abs(misses)
+    if (same_surface := sizes[apart & (sizes < WIDEST)]).size:
+        allowed = np.maximum(allowed, min(USUAL_MISSES * float(np.median(same_surface)), WIDEST))
+    return (apart & (sizes < allowed)).sum(0), (misses > CLEAR_MISS * allowed).sum(0)
 
 
 def _depth_ratio(view: DepthView, points: np.ndarray, view_from_points: np.ndarray) -> np.ndarray:

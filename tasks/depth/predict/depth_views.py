@@ -18,8 +18,9 @@ from tasks.depth.geometry.warping import pixel_rays
 from tasks.depth.model.network import fused_confidence
 
 CACHED_VIEWS = 24
-LEAST_FACING, LEAST_PLANE_FACING = 0.2, 0.05  # cosines of the steepest slope: 78 degrees, and 87 on a wide plane
+LEAST_FACING, LEAST_PLANE_FACING = 0.3, 0.05  # cosines of the steepest slope: 73 degrees, and 87 on a wide plane
 PLANE_WINDOW, PLANE_DOUBT = 0.08, 0.3  # over this share of the shorter side, a plane's slope varies by less than this
+SLOPE_REACH = 0.005  # slopes are averaged over this share of the shorter side each way, as single pixels are noisy
 MAX_BEND = 0.05  # of a pixel's inverse depth: its second difference, which is 0 on any plane
 RANGE_MARGIN = 1.02  # a depth this close to the end of the model's range only says "at least that far"
 BLANK_WINDOW = 0.04  # of the image's shorter side
@@ -107,7 +108,7 @@ def make_view(frame: Frame, batch: Batch, outputs: Outputs, max_pixels: float) -
 
 def _edges(view: DepthView) -> Tensor:
     """[H, W]: the pixels beside a sharp step in depth, and those on a smeared one."""
-    inverse, slopes = 1 / view.depth, view.slopes()
+    inverse, slopes = 1 / view.depth, view.slopes(1 + 2 * round(SLOPE_REACH * min(view.size)))
     # A road is as steep as a smeared step, but it keeps its slope.
     window = max(2, round(PLANE_WINDOW * min(view.size)))
     around = F.interpolate(F.avg_pool2d(slopes[None], window, ceil_mode=True), view.size, mode="bilinear")[0]

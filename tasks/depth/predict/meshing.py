@@ -9,7 +9,7 @@ from tasks.depth.predict.volume import BLOCK, CHUNK, VOXELS, Volume, distinct, p
 
 MAX_JUMP = 2.5  # voxels of distance between two neighbours; more is the rim of a shadow, and no surface
 LEAST_NEARNESS = 0.4  # the share of the weight that must come from views which saw a surface here
-LEAST_PIECE, LEAST_SHARE = 200, 0.02  # a loose piece goes if it has fewer vertices, and less of the whole, than these
+LEAST_PIECE, LEAST_SHARE = 60, 0.02  # a loose piece goes if it has fewer vertices, and less of the whole, than these
 
 _AXES = np.eye(3, dtype=np.int64)
 # For each axis, the four cells round an edge along it, counter-clockwise as seen from its far end.
