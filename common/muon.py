@@ -13,9 +13,8 @@ from torch.optim import Optimizer
 
 MOMENTUM = 0.9
 SQUARES_MEMORY, EPSILON = 0.999, 1e-8  # Adam's
-GAIN = (
-    5.0  # a step changes a matrix by this many times the rate, as a share of its size. The same rates then suit Adam.
-)
+# A step changes a matrix by this many times the rate, as a share of its size. The same rates then suit Adam.
+GAIN = 5.0
 NARROWEST = 8  # a layer with fewer inputs or outputs has too few directions to even out
 BLOCK = 64  # rows that are evened out together; the cost grows with it
 # s -> a s + b s³ + c s⁵ lifts small singular values quickly, and keeps the others near 1.

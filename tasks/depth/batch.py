@@ -29,6 +29,7 @@ class Batch(TypedDict):
 
     # In samples for the losses.
     sparse: NotRequired[Tensor]  # [B] bool, in sets where some labels are only sparse points: whether these are
+    unmasked: NotRequired[Tensor]  # [B, H, W], in those sets too: 0 where the reference's mask says to ignore it
     true_poses: NotRequired[Tensor]  # [B] bool: False if they were spoiled on purpose, or there is no baseline
     occluder: NotRequired[Tensor]  # [B, H, W], 1 where augmentation has hung a cut-out before the scene
 

@@ -24,7 +24,8 @@ def loss_masks(batch: Batch) -> dict[str, Tensor]:
     posed = labelled & batch["true_poses"][:, None, None]  # spoiled poses teach the gate, but would mislead matching
     masks = {"labelled": labelled, "real": real, "posed": posed, "cells": posed[:, ::CELL, ::CELL]}
     if "sparse" in batch:
-        bare = (batch["sparse"] & batch["true_poses"])[:, None, None] & (batch["occluder"] == 0)
+        scenery = (batch["occluder"] == 0) & (batch["unmasked"] > 0)  # what is masked may move, and match falsely
+        bare = scenery & (batch["sparse"] & batch["true_poses"])[:, None, None]
         masks |= {"bare": bare, "points": bare & labelled, "matched": bare | posed}
     return masks
 

@@ -31,6 +31,8 @@ def for_training(model: ModelConfig, views: ViewConfig, overfit: bool) -> tuple[
     if model.refine:  # the branches must go on seeing images of the size that they have learned
         pixels = views.size[0] * views.size[1] if views.size else views.pixels
         model = replace(model, branch_pixels=0 if views.published else pixels)
+    if not model.refine or views.published:  # nothing then shrinks larger images for the branches
+        views = replace(views, eval_pixels=0)
     if overfit:  # score the very views that are trained on, in the same way
         model = replace(model, eval_zoom=1.0, eval_near_bias=0.0, eval_rounds=0)
         views = replace(views, eval_sources=views.sources)

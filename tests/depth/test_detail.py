@@ -59,6 +59,12 @@ def test_the_branches_see_the_size_that_they_learned_and_the_rest_is_as_large_as
     assert {outputs[name].shape[1:] for name in outputs if "plane" not in name} == {frames[0].size}
 
 
+@pytest.mark.parametrize("flag", ["--model.no_refine", "--views.published"])
+def test_branches_that_nothing_shrinks_images_for_are_given_the_training_size(flag):
+    cfg = parse_config(Config, PRESETS, [flag])
+    assert (cfg.model.branch_pixels, cfg.views.eval_pixels) == (0, 0)
+
+
 def test_training_stores_that_size_and_has_no_lean():
     cfg = parse_config(Config, PRESETS, ["--views.pixels", "5000"])
     assert (cfg.model.branch_pixels, cfg.model.eval_near_bias) == (5000, 0)

@@ -6,10 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import default_collate
 
 from common import UserError
 from tasks.depth import losses
+from tasks.depth.data.augment import AugmentConfig
 from tasks.depth.data.corners import with_corners
 from tasks.depth.data.dataset import DepthRange, DepthSet, ViewConfig
 from tasks.depth.data.demo import write_scene
@@ -87,6 +89,19 @@ def test_a_frame_with_no_point_still_trains(frames):
     frames[0] = replace(frames[0], depth=DepthPoints(np.zeros((0, 3)).copy, np.eye(4)))
     sample = DepthSet([Scene("room", frames, sparse=True)], ViewConfig(), DepthRange(0.5, 3, 10)).plain_sample(0)
     assert losses.loss_masks(default_collate([sample]))["bare"].all()
+
+
+def test_masked_pixels_stay_out_of_the_photometric_loss_also_when_zoomed_and_mirrored(frames, tmp_path):
+    mask = np.full(frames[5].size, 255, np.uint8)
+    mask[:, : mask.shape[1] // 3] = 0
+    Image.fromarray(mask).save(tmp_path / "mask.png")
+    frames[5] = replace(frames[5], mask=tmp_path / "mask.png")
+    views = ViewConfig(augment=AugmentConfig(occluder_share=0, noise_share=0))
+    data = DepthSet([Scene("room", frames, sparse=True)], views, DepthRange(0.01, 3, 100))
+    batch = default_collate([data.sample(5, np.random.default_rng(seed)) for seed in range(8)])
+    bare = losses.loss_masks(batch)["bare"]
+    assert torch.equal(bare, batch["depth"] > 0)  # the labels are dense, so they are 0 just where it is masked
+    assert set(bare[:, 0, 0].tolist()) == {True, False}
 
 
 def test_it_learns_true_depth_from_images_and_poses_alone(rooms, tmp_path):

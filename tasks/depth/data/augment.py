@@ -76,7 +76,8 @@ def _mirror(sample: dict[str, Any]) -> None:
     for view in sample["images"]:
         for channel in view:
             channel.copy_(channel.flip(-1))
-    sample["depth"], sample["occluder"] = sample["depth"][:, ::-1], sample["occluder"][:, ::-1]
+    for name in sample.keys() & {"depth", "occluder", "unmasked"}:
+        sample[name] = sample[name][:, ::-1]
     flip_columns = pinhole(-1, 1, sample["depth"].shape[1] - 1, 0)
     sample["intrinsics"] = flip_columns @ sample["intrinsics"] @ MIRROR[:3, :3]
     sample["source_from_reference"] = MIRROR @ sample["source_from_reference"] @ MIRROR

@@ -16,7 +16,7 @@ from tasks.depth.data.crops import Box, cut_depth, cut_image, stack_views
 from tasks.depth.data.places import Places, every_frame, is_reference
 from tasks.depth.data.records import Frame, Protocol, Published, Scene
 from tasks.depth.data.source_views import SourcePicker, perturb
-from tasks.depth.data.views import Size, intrinsics_at, load_depth, load_image, load_whole_image
+from tasks.depth.data.views import Size, intrinsics_at, load_depth, load_image, load_mask, load_whole_image
 from tasks.depth.geometry.cameras import pinhole, resize_intrinsics, shrunk
 
 CACHE_BYTES = 256 << 20  # of decoded frames, per data set and process
@@ -52,7 +52,7 @@ class ViewConfig:
     all_labels: bool = False
     """Train every branch on every label, as published: also outside the depth range, and where the camera stands."""
     eval_pixels: int = added(0, before=0)
-    """In evaluation and prediction, images keep up to this many pixels, if that is more than `pixels`."""
+    """In evaluation and prediction, images keep up to this many pixels. Training without --model.refine sets 0."""
     unlabelled_scenes: bool = added(False, before=False)
     """Also train on the scenes without labels in a data set that has some with. One with none always trains."""
 
@@ -202,7 +202,10 @@ class DepthSet:
         sample["depth"] = depth
         sample["true_poses"] = self.cfg.all_labels or (scene.moves and sources[0] != reference)
         sample["occluder"] = np.zeros(crop, np.float32)
-        return sample | {"sparse": scene.sparse} if self.has_sparse else sample
+        if self.has_sparse:
+            sample["sparse"] = scene.sparse
+            sample["unmasked"] = cut_depth(load_mask(frame, size), box, crop)
+        return sample
 
     def _for_scores(self, index: int) -> Sample:
         """Each keeps its own shape, and has its labels at the image's full size."""

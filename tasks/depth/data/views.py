@@ -88,8 +88,17 @@ def to_input_grid(depth: np.ndarray, frame: Frame) -> np.ndarray:
     """A pinhole depth map at the frame's size, moved onto the pixels of its distorted image."""
     if not frame.distortion:
         return depth
-    directions = undistort(rays(frame.intrinsics, frame.size), frame.distortion, frame.lens)
-    return _resample(depth[..., None], _pixels(directions, frame.intrinsics))[..., 0]
+    camera = frame.intrinsics.astype(np.float64).tobytes()
+    pixels = _inverse_lens_map(camera, tuple(frame.size), tuple(frame.distortion), frame.lens)
+    return _resample(depth[..., None], pixels)[..., 0]
+
+
+@lru_cache(2)  # it is found by iteration, which takes seconds at 1080p
+def _inverse_lens_map(camera: bytes, size: Size, distortion: tuple[float, ...], lens: Lens) -> np.ndarray:
+    intrinsics = np.frombuffer(camera).reshape(3, 3)
+    pixels = _pixels(undistort(rays(intrinsics, size), distortion, lens), intrinsics)
+    pixels.flags.writeable = False
+    return pixels
 
 
 def load_depth(frame: Frame, size: Size) -> np.ndarray:

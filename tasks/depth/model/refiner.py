@@ -124,7 +124,8 @@ class Refiner(nn.Module):
             features, rays = describe(level["images"]), pixel_rays(level["intrinsics"][:, 0], size)
             maps, reference, sources = F.interpolate(maps, size, mode="bilinear"), features[:, 0], features[:, 1:]
             if number and not rounds:
-                middle = (..., *(slice(side // 4, side - side // 4) for side in size))
+                rows, columns = (slice(side // 4, side - side // 4) for side in size)
+                middle = (slice(None), slice(None), rows, columns)
                 chosen = self.choose(maps[middle], reference[middle], sources, rays[middle], level)
                 maps = maps.clone()
                 maps[middle] = chosen
