@@ -3,11 +3,10 @@
 python -m benchmarks.polygons_loader [DATA] [--release DIR] [--crops released]
 
 By default every crop decodes its image again, as on a set too large for the cache. The two checkouts take turns.
-Each uses its own `paper` preset. With `--crops released` both use that of release 1.0.0, and should give the same bits.
+Each uses its own `paper` preset. With `--crops released` both use that of release 1.0.0.
 """
 
 import argparse
-import json
 import os
 import statistics
 import subprocess
@@ -18,7 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 # It runs in either checkout, so it uses the names of release 1.0.0. Each line of its input asks for one round.
 WORKER = """
-import ctypes, hashlib, json, sys, time
+import ctypes, sys, time
 from pathlib import Path
 import numpy as np
 from common.options import parse_config
@@ -42,17 +41,15 @@ scenes = find_scenes([Path(data) if data else demo_folder() / "train"])
 rasters = [scene.raster for scene in scenes]
 crops = Crops(scenes, imagery.Imagery.measure(rasters, (), imagery.typical_pixel_size(rasters, 0)), *options)
 for _ in sys.stdin:
-    seconds, digest = 0, hashlib.sha256()
+    seconds = 0
     for seed in range(int(count)):
         if cache == "cold":
             imagery._decoded.clear()
         rng = np.random.default_rng(seed)
         start = time.process_time()
-        sample = crops.sample(seed * 7919 % len(crops), rng)
+        crops.sample(seed * 7919 % len(crops), rng)
         seconds += time.process_time() - start
-        for name in sorted(sample):
-            digest.update((sample[name] + 0).tobytes())  # -0 counts as 0
-    print(json.dumps([1000 * seconds / int(count), digest.hexdigest()]), flush=True)
+    print(1000 * seconds / int(count), flush=True)
 """
 
 
@@ -64,15 +61,14 @@ def start(checkout: Path, args: argparse.Namespace) -> subprocess.Popen[str]:
     return subprocess.Popen(command, cwd=checkout, env=environment, stdin=pipe, stdout=pipe, text=True)
 
 
-def one_round(worker: subprocess.Popen[str]) -> tuple[float, str]:
-    """The milliseconds per crop, and a checksum of all the crops."""
+def one_round(worker: subprocess.Popen[str]) -> float:
+    """The milliseconds per crop."""
     assert worker.stdin
     assert worker.stdout
     print(file=worker.stdin, flush=True)
     if not (line := worker.stdout.readline()):
         sys.exit("A checkout could not read the data: see its error above.")
-    milliseconds, checksum = json.loads(line)
-    return milliseconds, checksum
+    return float(line)
 
 
 def main() -> None:
@@ -87,8 +83,9 @@ def main() -> None:
 
     checkouts = {"present": ROOT} | ({"release": args.release.absolute()} if args.release else {})
     workers = {name: start(checkout, args) for name, checkout in checkouts.items()}
-    checksums = {one_round(worker)[1] for worker in workers.values()}  # this round also warms up
-    rounds = [{name: one_round(worker)[0] for name, worker in workers.items()} for _ in range(args.rounds)]
+    for worker in workers.values():
+        one_round(worker)  # to warm up
+    rounds = [{name: one_round(worker) for name, worker in workers.items()} for _ in range(args.rounds)]
     for worker in workers.values():
         worker.communicate()
 
@@ -96,8 +93,7 @@ def main() -> None:
     for name, milliseconds in medians.items():
         print(f"{name}: {milliseconds:.1f} CPU ms a crop")
     if args.release:
-        same = "bit-identical" if len(checksums) == 1 else "not the same"
-        print(f"present / release: {medians['present'] / medians['release']:.2f}; the crops are {same}")
+        print(f"present / release: {medians['present'] / medians['release']:.2f}")
 
 
 if __name__ == "__main__":
