@@ -150,3 +150,14 @@ def test_ground_under_a_validation_image_is_not_trained_on(tmp_path, warnings):
     cfg = Config(data=data, val_data=(str(tmp_path / "next"),))
     assert valid_pixels(load_data(cfg)[0], cfg) == pytest.approx((SIDE - 160) * SIDE, rel=0.01)
     assert "of the training ground lies under validation images" in warnings.text
+
+
+def test_a_small_tile_under_a_far_larger_validation_image_is_not_trained_on(tmp_path):
+    data = write_town(tmp_path / "town", pieces=3)["data"]
+    coarse = 24 * PIXEL_SIZE  # it ends where the first column of tiles does, and has 5,000 times the ground of one
+    west = ORIGIN[0] + SIDE // 3 * PIXEL_SIZE - SIDE * coarse
+    transform = Affine(coarse, 0, west, 0, -coarse, ORIGIN[1])
+    write_geotiff(tmp_path / "wide/a.tif", painted(side=SIDE), transform=transform)
+    write_labels(tmp_path / "wide/labels.geojson", [on_the_ground(box(-900, 100, -600, 400))])
+    (town,), _ = load_data(Config(data=data, val_data=(str(tmp_path / "wide"),)))
+    assert len(town.raster.parts) == 6

@@ -144,6 +144,17 @@ def test_labels_that_the_seams_cut_are_whole_and_there_once(tmp_path, monkeypatc
     )
 
 
+def test_a_damaged_mask_is_unlabelled_ground_in_its_town(tmp_path, warnings):
+    image = picture_of(street(220, 180), (180, 220))
+    write_grid(tmp_path / "images", image, 110)
+    masks = write_grid(tmp_path / "masks", (255 * (image[:1] > 127)).astype(np.uint8), 110)
+    (town,) = towns.join_scenes(find_scenes([tmp_path]))
+    masks[0].path.write_bytes(masks[0].path.read_bytes()[:400])
+    assert len(town.labels.near(town.raster.box)) > 0
+    assert shapely.union_all(town.unlabelled(town.raster.box)).equals(shapely.box(0, 0, 110, 110))
+    assert "part_0.tif" in warnings.text
+
+
 @pytest.mark.parametrize("by_block", [False, True])
 def test_crops_run_across_seams_and_show_no_wall_there(tmp_path, monkeypatch, by_block):
     if by_block:

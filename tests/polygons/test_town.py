@@ -84,6 +84,11 @@ def test_a_folder_of_map_tiles_is_a_town(tmp_path):
     assert_found(result.polygons)
     assert shapely.bounds(result.lon_lat)[0, :2] == pytest.approx((85.519, 27.634), abs=0.001)
 
+    scenes = find_scenes([tmp_path], need_labels=False, tile_names="xyz")
+    write_predictions(tmp_path / "out", scenes, predictor(pixel_size=0.265))
+    stems = {result["stem"] for result in json.loads((tmp_path / "out/predictions.json").read_text())}
+    assert stems == {f"{773380 + x}/{440482 + y}" for x, y in np.ndindex(2, 2)}
+
 
 def test_a_wide_town_goes_through_in_swaths_and_stays_whole(tmp_path, monkeypatch):
     houses = street(1100, 130)
@@ -140,6 +145,16 @@ def test_a_damaged_file_is_skipped_and_its_town_is_not(tmp_path, warnings):
     assert "skipped 1 of 9" in warnings.text
     assert len(list((tmp_path / "out").glob("part_*.geojson"))) == 8
     assert len(read(tmp_path / "out/buildings.geojson", files[0])) == len(HOUSES)
+
+
+def test_a_prediction_that_fails_keeps_the_earlier_one(tmp_path):
+    raster = write_piece(tmp_path / "in/a.tif", IMAGE)
+    scenes = find_scenes([tmp_path / "in"], need_labels=False)
+    write_predictions(tmp_path / "out", scenes, predictor())
+    raster.path.write_bytes(raster.path.read_bytes()[:600])
+    with pytest.raises(UserError, match="unusable"):
+        write_predictions(tmp_path / "out", scenes, predictor())
+    assert_found(read(tmp_path / "out/buildings.geojson", raster))
 
 
 def test_small_unsure_and_mapped_buildings_are_left_out(tmp_path):

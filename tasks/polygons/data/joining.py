@@ -74,7 +74,8 @@ def _areas_apart(train: list[Scene], val: list[Scene]) -> dict[int, Any]:
         return {}
     own, held = outlines_on_earth([train[n].raster for n in placed]), outlines_on_earth([s.raster for s in val])
     one, other = shapely.STRtree(held).query(own, "intersects")
-    overlap = shapely.area(shapely.intersection(own[one], held[other])) > TOUCHING * shapely.area(held[other])
+    smaller = np.minimum(shapely.area(own[one]), shapely.area(held[other]))
+    overlap = shapely.area(shapely.intersection(own[one], held[other])) > TOUCHING * smaller
     shared = defaultdict(list)
     for number, rival in zip(np.take(placed, one[overlap]).tolist(), other[overlap].tolist(), strict=True):
         to_own = partial(move_pixels, source=val[rival].raster, target=train[number].raster)

@@ -10,6 +10,7 @@ from common import UserError, heartbeat
 from tasks.polygons.data.formats.masks import MaskOutlines
 from tasks.polygons.data.formats.mosaic import HAIRLINE, Mosaic, closed_union, groups_of, mosaic_of, move_pixels
 from tasks.polygons.data.formats.rasters import Raster
+from tasks.polygons.data.imagery import warn_once
 from tasks.polygons.data.records import Scene
 from tasks.polygons.geometry.groups import linked_groups
 from tasks.polygons.geometry.lazy import shapely
@@ -60,6 +61,7 @@ class TownLabels:
         self.overhang = max(OVERHANG, 1 / min(mosaic.pixel_size or (1,)))
         self._shown: dict[int, shapely.Geometry] = {}
         self._data: dict[int, shapely.Geometry] = {}
+        self._damaged: set[int] = set()
 
     def near(self, box: Box) -> np.ndarray:
         return _within(self._all_buildings, box) if self.keep else self._buildings(box)
@@ -90,7 +92,7 @@ class TownLabels:
             low, high = corners.min(axis=0), corners.max(axis=0)
             if self.labels[number] is None or shown.is_empty or (high <= low).any():
                 continue
-            found = methodcaller(method, (*low.tolist(), *high.tolist()))(self.labels[number])
+            found = self._of_part(number, method, (*low.tolist(), *high.tolist()))
             found = _moved(_cut_at_the_border(found, part) if self.is_loose[number] else found, part, mosaic)
             if shown is not mosaic.footprints.geometries[number]:
                 found = shapely.intersection(found, shown)
@@ -99,6 +101,17 @@ class TownLabels:
             pieces.append(found)
             owners.append(np.full(len(found), number))
         return np.concatenate(pieces), np.concatenate(owners)
+
+    def _of_part(self, number: int, method: str, box: Box) -> np.ndarray:
+        """In the part's pixels. One damaged mask among many is unlabelled ground."""
+        try:
+            return methodcaller(method, box)(self.labels[number])
+        except UserError as error:
+            self._damaged.add(number)
+            if 2 * len(self._damaged) > len(self.labels):
+                raise
+            warn_once(f"{str(error).rstrip('.')}. Its ground is left out.")
+            return np.array([shapely.box(*box)]) if method == "unlabelled" else NO_POLYGONS
 
     def _mended(self, pieces: np.ndarray, owners: np.ndarray) -> np.ndarray:
         """Two pieces are one building if one of them meets the other along most of its cut."""

@@ -53,6 +53,8 @@ def write_predictions(folder: Path, scenes: Sequence[Scene], predictor: Predicto
         export = _Export(folder, scenes, predictor, files)
         for town in export.towns:
             export.predict(town)
+        if len(export.skipped) == len(scenes):
+            export.skipped.report(0)  # it raises before empty files can replace an earlier prediction
     export.skipped.report(len(scenes) - len(export.skipped))
     if left_out := +export.selection.left_out:
         log.info("Left out: " + ", ".join(f"{count} buildings {reason}" for reason, count in left_out.items()))
@@ -145,8 +147,10 @@ class _Export:
         outlines = (buildings.polygons for buildings in shelf.batches(number))
         picture = overview_of_batches(View(raster, self.predictor.imagery), outlines)  # first, as a bad file fails here
         write_image(self.folder / f"{stem}_polygons.png", picture)
+        where = {"stem": stem.as_posix()} if len(stem.parts) > 1 else {}  # tiles in z/x/y folders share their names
         for buildings in shelf.batches(number):
-            self.results.extend(coco_results(buildings, self.scenes[number], self.ids[number]))
+            results = coco_results(buildings, self.scenes[number], self.ids[number])
+            self.results.extend(result | where for result in results)
         if raster.crs:
             with _feature_collection(self.folder / f"{stem}.geojson") as features:
                 for buildings in shelf.batches(number):
@@ -159,10 +163,12 @@ class _Export:
         heartbeat()
 
     def _probability(self, view: View, first: int) -> AbstractContextManager[MapWriter | None]:
-        if not self.cfg.probability:
-            return nullcontext()
+        return probability_geotiff(self._probability_path(first), view) if self.cfg.probability else nullcontext()
+
+    def _probability_path(self, first: int) -> Path:
+        """For the town whose first image this is."""
         name = "probability.tif" if len(self.placed_towns) == 1 else f"probability/{self.stems[first]}.tif"
-        return probability_geotiff(self.folder / name, view)
+        return self.folder / name
 
     def _suits_the_model(self, number: int) -> bool:
         try:
@@ -184,7 +190,7 @@ class _Export:
             outputs.append(self.folder / f"{SHARED}.gpkg")
             refuse_to_replace_geopackage(outputs[-1])
         if self.cfg.probability:
-            outputs += [self.folder / f"probability/{self.stems[town[0]]}.tif" for town in self.placed_towns]
+            outputs += [self._probability_path(town[0]) for town in self.placed_towns]
         inputs = [self.cfg.mapped, self.predictor.config.area, *(raster.path for raster in self.rasters)]
         read = {path.resolve() for path in inputs if path}
         if clash := next((path for path in outputs if path.resolve() in read), None):

@@ -95,12 +95,12 @@ class Selection:
 
 def _read_mapped(path: Path, rasters: Sequence[Raster]) -> dict[object, "shapely.STRtree"]:
     """The mapped buildings in each CRS that the images have."""
-    by_crs: dict[object, list[Raster]] = {}
     for raster in rasters:
         if raster.transform is None:
             raise UserError(f"{raster.path} has no georeference, so --output.mapped cannot be laid over it.")
-        by_crs.setdefault(raster.crs, []).append(raster)
-    trees = {crs: shapely.STRtree(read_polygons(path, crs, near, buildings=True)) for crs, near in by_crs.items()}
+    # Each is read near all the images, as a mosaic in one CRS may have parts in another.
+    systems = {raster.crs for raster in rasters}
+    trees = {crs: shapely.STRtree(read_polygons(path, crs, rasters, buildings=True)) for crs in systems}
     boxes = ((raster.crs, shapely.Polygon(raster.to_world(raster.corners()))) for raster in rasters)
     if not any(len(trees[crs].query(box)) for crs, box in boxes):
         log.warning(f"No building in {path} lies on the images, so none is left out. Is its CRS right?")
