@@ -76,7 +76,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
     gram = blocks @ blocks.mT
     trace = gram.diagonal(dim1=1, dim2=2).sum(1)[:, None, None] + 1e-30
     gram = gram / trace  # or the squares of a faint gradient's would round to 0
-    bound = torch.linalg.matrix_norm(gram, keepdim=True) + 1e-30  # no eigenvalue is larger
+    bound = torch.linalg.matrix_norm(gram, keepdim=True).clamp(min=1e-3)  # no eigenvalue is larger
     gram = gram / bound
     a, b, c = QUINTIC
     identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)

@@ -64,3 +64,7 @@ def test_its_state_resumes_exactly_and_the_memory_layout_does_not_matter():
     take_steps(other_layout, Muon(other_layout.parameters()), range(4))
     torch.testing.assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(other_layout.state_dict(), model.state_dict())
+
+
+def test_a_faded_momentum_gives_no_huge_step():
+    assert all(orthogonalised(torch.randn(64, 576) * 10.0**-power).norm() < 10 for power in range(32))
