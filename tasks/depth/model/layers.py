@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -55,11 +56,19 @@ def join(*maps: Tensor) -> Tensor:
     return torch.cat([x.to(maps[0].dtype) for x in maps], 1).contiguous(memory_format=torch.channels_last)
 
 
+class _Planar(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.contiguous(memory_format=torch.channels_last)
+
+
 def to_planar(x: Tensor) -> Tensor:
     """A convolution's output with each channel in one piece. On a CPU, its gradient goes back in the old layout."""
-    if x.requires_grad and on_cpu(x) and not torch.compiler.is_compiling():
-        x.register_hook(lambda grad: grad.contiguous(memory_format=torch.channels_last))
-    return x.contiguous()
+    return _Planar.apply(x) if x.requires_grad and on_cpu(x) else x.contiguous()
 
 
 def repeat_edge(x: Tensor) -> Tensor:

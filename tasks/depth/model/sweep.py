@@ -134,11 +134,11 @@ class Cosine(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         unit, inverse_length, cosine, *parts = ctx.saved_tensors
         along = grad.contiguous() * inverse_length
-        shrink = (along * cosine * inverse_length)[:, None]
+        shrink = -(along * cosine * inverse_length)[:, None]
         directions = unit[:, :, None].split([part.shape[1] for part in parts], 1)
         to_unit = torch.stack([(channel * along).sum(1) for part in parts for channel in part.unbind(1)], 1)
         pairs = zip(parts, directions, strict=True)
-        return to_unit, *((along[:, None] * direction).addcmul_(part, shrink, value=-1) for part, direction in pairs)
+        return to_unit, *((along[:, None] * direction).addcmul_(part, shrink) for part, direction in pairs)
 
 
 def pool_along_surfaces(volume: Tensor, embedding: Tensor, trust: Tensor) -> Tensor:
