@@ -5,6 +5,7 @@ import pytest
 
 # Set before torch loads. One thread keeps parallel tests from fighting over the cores.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # where a test does use more, threads that spin would take seconds a step
 os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("QUARTET_TEST_GPUS", "")
 if Path("/sys/class/net/lo").exists():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
