@@ -30,9 +30,14 @@ def predict_config(
     return apply_options(config_from(config_class, stored), options, "Predictor.load")
 
 
+def choose_device(device: Device) -> torch.device:
+    """The given device, or else a GPU if there is one."""
+    return torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+
+
 def restore(build: Callable[[], Model], weights: Weights, device: Device, precision: str | None = None) -> Model:
     """The trained model on `device`, or on a GPU if there is one. By default it computes in the run's precision."""
-    place = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    place = choose_device(device)
     with torch.random.fork_rng(devices=[]):  # building a model draws weights, which must not move the caller's seed
         model = build()
     weights.load_into(model)
