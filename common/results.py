@@ -25,7 +25,7 @@ def scores_of(result: Mapping[str, Any]) -> dict[str, float]:
 
 
 def headline(name: str, result: Mapping[str, Any]) -> str:
-    """One line with the scores that have a baseline (the first four), or else the first scores."""
+    """One line with the scores that have a baseline (the first four), or else the first scores, and any `caveat`."""
     scores = scores_of(result)
     shown = [key for key in scores if f"baseline/{key}" in scores] or list(scores)
     parts = (
@@ -34,7 +34,8 @@ def headline(name: str, result: Mapping[str, Any]) -> str:
         for key in shown[:4]
     )
     loss = f", loss {scores['loss/total']:.4g}" if "loss/total" in scores and "loss/total" not in shown[:4] else ""
-    return f"{name}: {', '.join(parts)}{loss}"
+    caveat = f"; {result['caveat']}" if result.get("caveat") else ""
+    return f"{name}: {', '.join(parts)}{loss}{caveat}"
 
 
 def table(name: str, result: Mapping[str, Any]) -> str:

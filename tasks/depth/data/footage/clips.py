@@ -1,14 +1,13 @@
 """Finding the footage at a path that holds no posed data."""
 
-import hashlib
 import logging
-import os
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import UserError, spread
+from common import UserError
+from tasks.vision.digests import sampled_digest
 from tasks.vision.files import list_files, list_folders
 from tasks.vision.video import VIDEO_SUFFIXES, Video, VideoError, is_video
 
@@ -18,7 +17,6 @@ IMAGE_FOLDERS = ("images", "color", "rgb")
 UNREAD_PHOTOS = (".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw")
 LEAST_FRAMES = 3
 LIVE_PHOTO = 4.0  # seconds; a shorter video with a photo's name is the moment round that photo
-BLOCK = 1 << 16  # bytes
 
 
 @dataclass
@@ -36,17 +34,7 @@ class Clip:
 
     def digest(self) -> str:
         """Of the files' names, sizes and a sample of their bytes, so it stays the same when they move."""
-        digest, count = hashlib.sha256(), 64 if self.is_video else 1  # blocks at each end, where tags lie, and between
-        for path in self.files:
-            digest.update(os.fsencode(path.name))
-            with suppress(OSError), path.open("rb") as file:  # an unreadable file is named when it is decoded
-                size = file.seek(0, os.SEEK_END)
-                digest.update(str(size).encode())
-                starts = range(0, size, BLOCK)
-                for start in sorted({*starts[:count], *spread(starts, count), *starts[-count:]}):
-                    file.seek(start)
-                    digest.update(file.read(BLOCK))
-        return digest.hexdigest()
+        return sampled_digest(self.files, 64 if self.is_video else 1)
 
 
 def find_clips(path: Path, levels: int) -> list[Clip]:

@@ -8,29 +8,25 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from PIL import ExifTags
-from tqdm import tqdm
 
-from common import Skipped, UserError, cached_folder, heartbeat, spread
+from common import Skipped, UserError, cached_folder, spread
 from common.launcher import usable_cores
 from tasks.depth.data.footage import frames
 from tasks.depth.data.footage.clips import LEAST_FRAMES, Clip
 from tasks.depth.data.records import FOOTAGE_RECORD, ReadOptions
 from tasks.vision.files import natural_order
 from tasks.vision.images import ImageError, image_size, open_image, read_image, write_image
-from tasks.vision.scan import LINE_EVERY
+from tasks.vision.progress import progress
 from tasks.vision.text import read_json
 from tasks.vision.video import Video, fitted
 
 log = logging.getLogger("quartet")
-T = TypeVar("T")
 Record = dict[str, Any]
 
 VERSION = 1  # of the way in which projects are made; a change makes them anew
@@ -99,7 +95,7 @@ def _write(clip: Clip, options: ReadOptions, folder: Path) -> None:
 def _write_frames(clip: Clip, options: ReadOptions, images: Path, record: Record) -> list[Record]:
     """Gives the video's one camera, as mapper.py takes it. It is decoded twice, so no frame is held in memory."""
     video = Video(clip.source)
-    shown = _progress(video, "measuring motion", video.stated_frames)
+    shown = progress(video, "measuring motion", video.stated_frames)
     travel, sharpness = frames.survey(frame.grey(frames.SHARPNESS_SIZE) for frame in shown)
     record["frames"] = len(travel)
     record["notes"] += [video.damage] if video.damage else []
@@ -109,7 +105,7 @@ def _write_frames(clip: Clip, options: ReadOptions, images: Path, record: Record
     chosen, names = set(frames.choose(travel, sharpness, options.frame_spacing, options.max_frames)), []
     if len(travel) > options.max_frames and travel[-1] / options.max_frames > WIDE_SPACING:
         record["notes"].append(f"{len(chosen)} frames are few for so long a path. --read.max_frames keeps more.")
-    for frame in _progress(video, "saving frames", len(travel)):
+    for frame in progress(video, "saving frames", len(travel)):
         if frame.index in chosen:
             names.append(f"{frame.name}.jpg")
             write_image(images / names[-1], frame.rgb(options.frame_size))
@@ -124,7 +120,7 @@ def _write_photos(clip: Clip, options: ReadOptions, images: Path, record: Record
         record["notes"].append(f"{len(photos)} of its {len(clip.files)} photos are used. --read.max_frames keeps more.")
     cameras: dict[str, Record] = {}
     stems: set[str] = set()
-    for photo in _progress(photos, "reading photos", len(photos)):
+    for photo in progress(photos, "reading photos", len(photos)):
         try:
             size, lens = image_size(photo), _lens(photo)
             pixels = read_image(photo, fitted(size, options.frame_size))
@@ -166,7 +162,7 @@ def _map(folder: Path, job: Record) -> Record:
             try:
                 steps = (line.rstrip().split("\t") for line in mapper.stdout or () if line.count("\t") == 1)
                 for (label, total), stage in groupby(steps):
-                    for _ in _progress(stage, label, int(total)):
+                    for _ in progress(stage, label, int(total)):
                         pass
                 mapper.wait()
             finally:
@@ -193,16 +189,3 @@ def _fault(record: Record) -> str | None:
     else:
         cause = "the camera seems to stand or only turn, or the scene moves"
     return f"{placed} of {kept} frames could be placed, as {cause}"
-
-
-def _progress(items: Iterable[T], label: str, total: int) -> Iterator[T]:
-    """A bar, or else a line now and then, from whichever rank does the work."""
-    said = time.monotonic()
-    with tqdm(items, label, total or None, leave=False, disable=None) as bar:
-        for done, item in enumerate(bar, start=1):
-            heartbeat()
-            if bar.disable and (done == 1 or time.monotonic() > said + LINE_EVERY):
-                line = f"{label}: {done} of {total or '?'}"
-                log.handle(log.makeRecord(log.name, logging.INFO, __file__, 0, line, (), None))
-                said = time.monotonic()
-            yield item
