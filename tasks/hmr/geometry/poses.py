@@ -1,11 +1,15 @@
 """Plausible poses made from ranges of anatomical angles, and a Gaussian prior over poses."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tasks.hmr.geometry.joints import MIRRORED, SKELETON
 from tasks.vision.rotations import euler_to_matrix, matrix_to_6d
+
+Ranges = list[tuple[int, int]]
 
 # Each entry is (how common, ranges in degrees). Positive is forwards or outwards.
 POSTURES = {
@@ -28,6 +32,27 @@ GESTURES = {
 }
 
 
+class Angles(NamedTuple):
+    """Poses in degrees: (count,) for the trunk, and (2, count) for the left and right limbs."""
+
+    tilt: np.ndarray  # of the whole body, forwards
+    bend: np.ndarray  # of the spine, forwards
+    hip: np.ndarray  # the thigh, forwards
+    spread: np.ndarray  # the thigh, outwards
+    knee: np.ndarray
+    flexion: np.ndarray  # the upper arm, forwards
+    lift: np.ndarray  # the upper arm, outwards
+    twist: np.ndarray  # the upper arm about itself, outwards
+    elbow: np.ndarray
+    stride: np.ndarray | float = 0.0  # the thigh forwards, and the arm of that side back
+    turn_out: np.ndarray | float = 0.0  # the thigh about itself
+    toes: np.ndarray | float = 0.0  # pointed
+    roll: np.ndarray | float = 0.0  # of the whole body, to its right
+    spin: np.ndarray | float = 0.0  # of the whole body about its own length
+    lean: np.ndarray | float = 0.0  # of the spine, to the right
+    wring: np.ndarray | float = 0.0  # of the spine about itself
+
+
 def mirror_rotations(rotations: np.ndarray) -> np.ndarray:
     """The pose (..., 24, 3, 3) as a mirror across x shows it."""
     signs = np.array([[1, -1, -1], [-1, 1, 1], [-1, 1, 1]], rotations.dtype)
@@ -37,34 +62,46 @@ def mirror_rotations(rotations: np.ndarray) -> np.ndarray:
 def generate_poses(count: int, rng: np.random.Generator) -> np.ndarray:
     """Rotations (count, 24, 3, 3) of people who stand, walk, sit, crouch or lie, facing +z with y up."""
 
-    def draw(table: dict[str, tuple[float, list[tuple[int, int]]]], same_kind: float) -> np.ndarray:
-        """Angles (len(ranges), 2 sides, count). The sides are alike to a degree that varies."""
+    def draw(table: dict[str, tuple[float, Ranges]], same_kind: float) -> np.ndarray:
         shares, ranges = zip(*table.values(), strict=True)
         kinds = rng.choice(len(table), (2, count), p=shares)
         kinds[1] = np.where(rng.random(count) < same_kind, kinds[0], kinds[1])
-        low, high = np.array(ranges)[kinds].transpose(3, 2, 0, 1)
-        position = rng.random(low.shape)
-        position[:, 1] += rng.random(count) * (position[:, 0] - position[:, 1])
-        return low + position * (high - low)
-
-    def turn(order: str, *degrees: np.ndarray | float) -> np.ndarray:
-        angles = np.radians(np.stack(np.broadcast_arrays(*degrees), -1))
-        return euler_to_matrix(torch.from_numpy(angles), order).numpy()
-
-    def wobble(degrees: float) -> np.ndarray:
-        return rng.normal(0, degrees, (2, count))
+        return draw_angles(np.array(ranges)[kinds], rng)
 
     tilt, bend, hip, spread, knee, stride = draw(POSTURES, same_kind=1.0)
     flexion, lift, twist, elbow = draw(GESTURES, same_kind=0.6)
     stride = stride[0] * rng.choice([-1, 1], count) * [[1], [-1]]
-    collar = turn("z", 0.15 * (lift + 0.6 * flexion - 50) + wobble(3))
+    return articulate(Angles(tilt[0], bend[0], hip, spread, knee, flexion, lift, twist, elbow, stride), rng)
+
+
+def draw_angles(ranges: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Angles (A, 2 sides, count) within `ranges` (2 sides, count, A, 2). The sides are alike to a varying degree."""
+    low, high = ranges.transpose(3, 2, 0, 1)
+    position = rng.random(low.shape)
+    position[:, 1] += rng.random(ranges.shape[1]) * (position[:, 0] - position[:, 1])
+    return low + position * (high - low)
+
+
+def articulate(angles: Angles, rng: np.random.Generator) -> np.ndarray:
+    """Rotations (count, 24, 3, 3) with these angles. The collars, wrists, ankles and neck follow them loosely."""
+    count = len(angles.tilt)
+
+    def turn(order: str, *degrees: np.ndarray | float) -> np.ndarray:
+        radians = np.radians(np.stack(np.broadcast_arrays(*degrees), -1))
+        return euler_to_matrix(torch.from_numpy(radians), order).numpy()
+
+    def wobble(degrees: float) -> np.ndarray:
+        return rng.normal(0, degrees, (2, count))
+
+    collar = turn("z", 0.15 * (angles.lift + 0.6 * angles.flexion - 50) + wobble(3))
+    turn_out = 5 + 0.5 * angles.spread + wobble(8) + angles.turn_out
     left_side = {
-        "hip": turn("xzy", -hip - stride, spread, 5 + 0.5 * spread + wobble(8)),
-        "knee": turn("x", knee),
-        "ankle": turn("xy", wobble(9) - 0.1 * knee, wobble(6)),
+        "hip": turn("xzy", -angles.hip - angles.stride, angles.spread, turn_out),
+        "knee": turn("x", angles.knee),
+        "ankle": turn("xy", wobble(9) - 0.1 * angles.knee + angles.toes, wobble(6)),
         "collar": collar,
-        "shoulder": collar.mT @ turn("xzyz", -flexion + 0.5 * stride, lift, twist, -90),
-        "elbow": turn("y", -elbow),
+        "shoulder": collar.mT @ turn("xzyz", -angles.flexion + 0.5 * angles.stride, angles.lift, angles.twist, -90),
+        "elbow": turn("y", -angles.elbow),
         "wrist": turn("xzy", wobble(15), wobble(12), wobble(6)),
     }
     sides = np.tile(np.eye(3), (2, count, len(SKELETON), 1, 1))
@@ -72,9 +109,10 @@ def generate_poses(count: int, rng: np.random.Generator) -> np.ndarray:
         sides[:, :, SKELETON.index(f"left_{name}")] = rotation
     poses = sides[0] @ mirror_rotations(sides[1])
 
-    spine = turn("xyz", bend[0] / 3, wobble(4)[0], wobble(2.5)[0])
-    neck = turn("yxz", wobble(13)[0], 3 - 0.2 * (tilt[0].clip(-30) + bend[0]) + wobble(7)[0], wobble(3.5)[0])
-    pelvis = turn("xz", tilt[0], wobble(4)[0])
+    spine = turn("xyz", angles.bend / 3, wobble(4)[0] + angles.wring / 3, wobble(2.5)[0] + angles.lean / 3)
+    stoop = angles.tilt.clip(-30) + angles.bend
+    neck = turn("yxz", wobble(13)[0], 3 - 0.2 * stoop + wobble(7)[0], wobble(3.5)[0])
+    pelvis = turn("xzy", angles.tilt, wobble(4)[0] + angles.roll, angles.spin)
     trunk = {"pelvis": pelvis, "spine1": spine, "spine2": spine, "spine3": spine, "neck": neck, "head": neck}
     for name, rotation in trunk.items():
         poses[:, SKELETON.index(name)] = rotation
