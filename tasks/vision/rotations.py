@@ -35,6 +35,20 @@ def matrix_to_quaternion(matrix: Tensor) -> Tensor:
     return torch.where(quaternion[..., 3:] < 0, -quaternion, quaternion)
 
 
+def continuous(quaternions: Tensor) -> Tensor:
+    """Of q and -q in a sequence (T, ..., 4), take the one nearer the previous, so that blends go the short way."""
+    flips = ((quaternions[1:] * quaternions[:-1]).sum(-1, keepdim=True) < 0).cumsum(0) % 2
+    return torch.cat([quaternions[:1], quaternions[1:] * (1 - 2 * flips)])
+
+
+def quaternion_to_matrix(quaternion: Tensor) -> Tensor:
+    """(x, y, z, w) of any length above zero -> (..., 3, 3)."""
+    vector, scalar = quaternion.split([3, 1], -1)
+    return axis_angle_to_matrix(
+        2 * torch.atan2(vector.norm(dim=-1, keepdim=True), scalar) * F.normalize(vector, dim=-1)
+    )
+
+
 def matrix_to_axis_angle(matrix: Tensor) -> Tensor:
     """(..., 3, 3) -> (..., 3), with an angle of at most pi."""
     vector, scalar = matrix_to_quaternion(matrix).split([3, 1], -1)

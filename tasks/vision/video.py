@@ -1,4 +1,4 @@
-"""Reading a video file a frame at a time, as a player would show it.
+"""Reading a video file a frame at a time, as a player would show it, and writing one.
 
     for frame in Video(path):
         write_image(folder / f"{frame.name}.jpg", frame.rgb(longest=1280))
@@ -6,9 +6,10 @@
 A frame is converted only when its pixels are asked for, so passing over one costs no more than decoding it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -29,6 +30,9 @@ PQ, HLG, BT2020, FULL_RANGE = 16, 18, 9, 2  # FFmpeg's codes for two HDR curves,
 SDR_WHITE, HLG_PEAK = 203, 1000  # cd/m², by ITU-R BT.2408
 KNEE = 0.6  # of SDR's white; brighter light is squeezed into what is left
 BT709_FROM_BT2020 = np.array([[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]])
+BT601 = 6  # FFmpeg's code for the matrix by which PyAV converts RGB; without it, players guess by the size
+TICKS = 90_000  # a second, in the time stamps of a written file
+ENCODING = {"crf": "20", "preset": "veryfast"}
 
 
 class VideoError(UserError):
@@ -143,6 +147,24 @@ class Video:
             faults.insert(0, f"it ends after {time:.1f} of its {self.seconds:.1f} s")
         if faults:
             self.damage = f"the video is cut off or damaged ({faults[0]}). The {count} frames that decode are used."
+
+
+def encode_video(path: Path, frames: Iterable[tuple[float, np.ndarray]], rate: float) -> None:
+    """Write pairs of seconds and a uint8 RGB picture as H.264, which every player shows. `rate` is their mean."""
+    av, tick = _pyav(), Fraction(1, TICKS)
+    with av.open(str(path.absolute()), "w", format="mp4") as container:
+        stream = container.add_stream("h264", Fraction(rate).limit_denominator(1001), options=ENCODING)
+        stream.pix_fmt, stream.codec_context.time_base, stream.codec_context.colorspace = "yuv420p", tick, BT601
+        stamp = -1
+        for seconds, picture in frames:
+            even = np.pad(picture, ((0, len(picture) % 2), (0, picture.shape[1] % 2), (0, 0)), "edge")
+            if stamp < 0:
+                stream.height, stream.width = even.shape[:2]
+            stamp = max(stamp + 1, round(seconds * TICKS))
+            frame = av.VideoFrame.from_ndarray(even, "rgb24")
+            frame.pts, frame.time_base = stamp, tick
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
 
 
 def _pyav() -> ModuleType:

@@ -33,11 +33,14 @@ class Bone:
     position_columns: dict[int, int] = field(default_factory=dict)  # the same for its position, by axis
 
 
-def read_bvh(path: Path, rest_joints: np.ndarray) -> np.ndarray:
-    """The clip as rotations (frames, 24, 3, 3) of a body with these rest joints, y up. NaN values stay NaN."""
+def read_bvh(path: Path, rest_joints: np.ndarray, rate: float = FRAMES_PER_SECOND) -> np.ndarray:
+    """The clip as rotations (frames, 24, 3, 3) of a body with these rest joints, y up. NaN values stay NaN.
+
+    A faster clip is thinned out to about `rate` frames a second.
+    """
     lines = read_lines(path)
     bones, width = _read_hierarchy(path, lines)
-    frames = _read_motion(path, lines, width, [column for bone in bones for column in bone.columns])
+    frames = _read_motion(path, lines, width, [column for bone in bones for column in bone.columns], rate)
     try:
         matches = match_bones([bone.name for bone in bones], [bone.parent for bone in bones])
         poses = retarget(_play(bones, frames, matches), rest_joints)
@@ -115,8 +118,10 @@ def _read_hierarchy(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[list[
     raise UserError(f"{path} has no MOTION section: it is cut short or not a BVH file.")
 
 
-def _read_motion(path: Path, lines: Iterator[tuple[int, str]], width: int, angle_columns: list[int]) -> np.ndarray:
-    """The frames (N, width), at about FRAMES_PER_SECOND."""
+def _read_motion(
+    path: Path, lines: Iterator[tuple[int, str]], width: int, angle_columns: list[int], rate: float
+) -> np.ndarray:
+    """The frames (N, width), at about `rate` a second."""
     header: dict[str, float] = {}
     rows = []
     for number, line in lines:
@@ -136,12 +141,21 @@ def _read_motion(path: Path, lines: Iterator[tuple[int, str]], width: int, angle
     zero_shares = np.mean(frames[:2, angle_columns] == 0, 1) if angle_columns else [0]
     if len(zero_shares) > 1 and zero_shares[0] > max(0.75, zero_shares[1] + 0.1):
         frames = frames[1:]  # the rest pose, which a converter put in front
-    stride = round(1 / FRAMES_PER_SECOND / (header.get("seconds") or 1))
+    stride = round(1 / rate / (header.get("seconds") or 1))
     return frames[:: max(1, stride)]
 
 
-def write_bvh(path: Path, rotations: np.ndarray, rest_joints: np.ndarray) -> None:
-    """Write poses (frames, 24, 3, 3) as a clip on the body's own skeleton, in centimetres."""
+def write_bvh(
+    path: Path,
+    rotations: np.ndarray,
+    rest_joints: np.ndarray,
+    positions: np.ndarray | None = None,
+    rate: float = FRAMES_PER_SECOND,
+) -> None:
+    """Write poses (frames, 24, 3, 3) as a clip on the body's own skeleton, in centimetres.
+
+    `positions` (frames, 3) are those of the pelvis, in metres, and `rate` is in frames a second.
+    """
     order: list[int] = []
 
     def describe(joint: int) -> list[str]:
@@ -153,7 +167,8 @@ def write_bvh(path: Path, rotations: np.ndarray, rest_joints: np.ndarray) -> Non
         inside += children or ["End Site", "{", "\tOFFSET 0 0 0", "}"]
         return [f"{'JOINT' if joint else 'ROOT'} {SKELETON[joint]}", "{", *(f"\t{line}" for line in inside), "}"]
 
-    header = ["HIERARCHY", *describe(0), "MOTION", f"Frames: {len(rotations)}", f"Frame Time: {1 / FRAMES_PER_SECOND}"]
+    header = ["HIERARCHY", *describe(0), "MOTION", f"Frames: {len(rotations)}", f"Frame Time: {1 / rate:.8g}"]
     angles = matrix_to_euler_zyx(torch.from_numpy(rotations[:, order])).rad2deg().flatten(1).numpy()
     path.parent.mkdir(parents=True, exist_ok=True)
-    np.savetxt(path, np.pad(angles, ((0, 0), (3, 0))), "%.2f", header="\n".join(header), comments="")
+    places = np.zeros((len(angles), 3)) if positions is None else 100 * positions
+    np.savetxt(path, np.hstack([places, angles]), "%.2f", header="\n".join(header), comments="")
