@@ -1,22 +1,21 @@
 """Human meshes from photos, under occlusion, after JOTR (Li et al., ICCV 2023).
 
-A crop and a 2D pose, the guide, go in. Image features are lifted to a volume, a transformer fuses the two, and the
-pose, shape and place of a body come out. A free body is included; --body takes your own SMPL files.
+A crop and a 2D pose, the guide, go in; a pose finder guides people who have none. Image features are lifted to a
+volume, a transformer fuses the two, and a body's pose, shape and place come out. --body takes your own SMPL files.
 
     accelerate launch train_hmr.py                                     # generated demo data
     accelerate launch train_hmr.py --data clips/ coco/annotations/person_keypoints_train2017.json
     python train_hmr.py --mode check --data clips/
     python train_hmr.py --mode eval --checkpoint runs/hmr --guide none
-    python train_hmr.py --mode predict --checkpoint runs/hmr --data photos/ keypoints.json
+    python train_hmr.py --mode predict --checkpoint runs/hmr --data photos/ clip.mp4
 
 docs/hmr.md has the data layouts and the method. tasks/hmr/batch.py has every tensor's shape and unit.
 """
 
 import logging
 from dataclasses import asdict, dataclass, field, replace
-from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -48,19 +47,22 @@ from tasks.hmr import evaluation, losses, metrics
 from tasks.hmr.batch import Batch, Outputs
 from tasks.hmr.data.dataset import AugmentConfig
 from tasks.hmr.data.demo import demo_data
-from tasks.hmr.data.formats.detections import people_to_predict
-from tasks.hmr.data.mocap import Mocap, everyday_poses
+from tasks.hmr.data.mocap import stock_poses
 from tasks.hmr.data.prepare import Guide, prepare
 from tasks.hmr.data.samples import collate
-from tasks.hmr.data.splits import DataSet, Reader, ReadOptions, mix_weights, vary_scenes
+from tasks.hmr.data.splits import DataSet, Reader, ReadOptions, mix_weights, vary_scenes, with_depth
 from tasks.hmr.geometry.body import Bodies, trained_bodies
 from tasks.hmr.geometry.camera import CropConfig
 from tasks.hmr.geometry.guide import GuideNoise
 from tasks.hmr.model import contrast
-from tasks.hmr.model.network import SUPERVISED_TERMS, MeshNet, ModelConfig, Network, make_network
+from tasks.hmr.model.network import SUPERVISED_TERMS, MeshNet, ModelConfig, Network, network_from_facts
 from tasks.hmr.paper import PAPER
 from tasks.hmr.predict import export
-from tasks.hmr.predict.predictor import PredictConfig, Predictor
+from tasks.hmr.predict.detecting import DEFAULT_DETECTOR, DetectionConfig
+from tasks.hmr.predict.predictor import PREDICT_OPTIONS, PredictConfig, Predictor
+from tasks.hmr.predict.video import VideoOptions
+from tasks.hmr.pretraining import FinderConfig, finder_facts, pretrain
+from tasks.hmr.refinement import REFINE_STEPS
 from tasks.moved import renamed
 from tasks.vision.backbones import backbone_facts
 from tasks.vision.card import write_model_card
@@ -104,10 +106,12 @@ class LossConfig:
 class Config(BaseConfig):
     task = "hmr"
     data_options = ("read", "fits", "data_weights", "guide")
+    free_options = (*BaseConfig.free_options, "refine_steps", *PREDICT_OPTIONS)
     input_options = (*BaseConfig.input_options, "body", "joint_regressor", "fits", "read.image_dirs")
 
-    max_steps: int = 2000
+    max_steps: int = 800
     batch_size: int = 32
+    optimizer: Literal["adamw", "adam", "sgd", "muon"] = added("muon", before="adamw")
     learning_rate: float = 2e-3
     backbone_lr_scale: float = 0.2
     warmup: float = 0.03
@@ -116,6 +120,7 @@ class Config(BaseConfig):
     val_samples: int = added(2000, before=0)
 
     model: ModelConfig = field(default_factory=ModelConfig)
+    finder: FinderConfig = field(default_factory=FinderConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     objective: losses.Objective = field(default_factory=losses.Objective)
@@ -136,25 +141,30 @@ class Config(BaseConfig):
     """Share of the samples for each --data path, in place of share_2d."""
     generated_poses: float = 0.5
     """Share of rendered people given a generated pose. Above 0, they also join data that has no 3D labels at all."""
+    stock: Literal["everyday", "varied"] = added("varied", before="everyday")
+    """The generated poses. `varied` adds squatting, kneeling, lying, climbing, jumping and sport."""
     blank_guides: float = 0.15
-    """Share of training samples without a guide, so that the model also works from a box alone."""
+    """Share of training samples that have only a box. With a pose finder, its errors are imitated for them."""
     contrast_start: float = 0.8
     """Share of the run after which the contrastive terms count: 0 to fine-tune with --init_from, 1 for never."""
     contrast_restart: bool = False
     """Clear the optimizer's moments at that point, as a separate stage would."""
 
+    refine_steps: int = added(REFINE_STEPS, before=0)
+    """In `eval` and `predict`: fit each body to its guide, or else to the finder's keypoints. Scored as refined/."""
+    detector: str = DEFAULT_DETECTOR
+    """In `predict`: finds the people in photos and video without boxes. A hub name, a folder, or `none`."""
+    detection: DetectionConfig = field(default_factory=DetectionConfig)
+    video: VideoOptions = field(default_factory=VideoOptions)
+
     def validate(self) -> None:
         super().validate()
-        self.model.validate()
-        self.require_at_least(0, *(f"loss.{term}" for term in asdict(self.loss)), "read.min_keypoints")
-        self.require_at_least(1, "read.focal_length", "read.frame_stride")
-        self.require_at_least(0, *(f"augment.{change}" for change in asdict(self.augment)))
-        guide_shares = ("blank_guides", "guide_noise.clean", "guide_noise.faceless")
-        for name in ("share_2d", "generated_poses", "contrast_start", *guide_shares):
-            if not 0 <= attrgetter(name)(self) <= 1:
+        for group in (self.model, self.finder, self.augment, self.guide_noise, self.read):
+            group.validate()
+        self.require_at_least(0, *(f"loss.{term}" for term in asdict(self.loss)), "refine_steps")
+        for name in ("share_2d", "generated_poses", "blank_guides", "contrast_start"):
+            if not 0 <= getattr(self, name) <= 1:
                 raise UserError(f"--{name} is a share, from 0 to 1.")
-        if self.augment.scale >= 1:
-            raise UserError("--augment.scale must be below 1.")
         if self.mode in ("train", "check") and len(self.fits) not in (0, len(self.data)):
             raise UserError("--fits takes one file, or `none`, for each --data path.")
 
@@ -165,9 +175,12 @@ class Config(BaseConfig):
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
         "max_steps": 900,
+        "optimizer": "adamw",
         "eval_every": 300,
         "model": {"backbone": "tiny", "crop_size": 64},
+        "finder": {"model": "none"},
         "backbone_lr_scale": 1.0,
+        "stock": "everyday",
         "generated_poses": 0.8,
     },
     "paper": PAPER,  # the published network, crops, losses and schedule
@@ -178,25 +191,22 @@ PRESETS: dict[str, dict[str, Any]] = {
 # A sample is one person: a crop of a photo, or a captured pose that `prepare` renders on the device, inside the step.
 
 
-def reader(cfg: Config) -> Reader:
-    return Reader(cfg.read, Bodies(cfg.body, cfg.joint_regressor), cfg.model.crop_size, cfg.augment, cfg.crop)
+def reader(cfg: Config, close_up: int = 0) -> Reader:
+    bodies = Bodies(cfg.body, cfg.joint_regressor)
+    return Reader(cfg.read, bodies, cfg.model.crop_size, cfg.augment, cfg.crop, close_up=close_up)
 
 
-def load_data(cfg: Config) -> tuple[list[DataSet], list[float], dict[str, DataSet]]:
+def load_data(cfg: Config, close_up: int = 0) -> tuple[list[DataSet], list[float], dict[str, DataSet]]:
     """The training sets, their shares of the samples, and the validation sets by name."""
     val_paths = cfg.val_paths
     if not cfg.data and not val_paths:
         val_paths = {"val": demo_data() / "val", "occluded": demo_data() / "val:occluded"}
-    train_sets, val_sets = reader(cfg).read_all(cfg.data or [demo_data()], val_paths, cfg.fits)
+    train_sets, val_sets = reader(cfg, close_up).read_all(cfg.data or [demo_data()], val_paths, cfg.fits)
     ranks.wait_for_all()  # another machine may still be indexing
     weights = list(cfg.data_weights) or mix_weights(train_sets, cfg.share_2d)
-    # 2D keypoints say nothing about depth, so on their own they would teach flat or leaning bodies.
-    has_depth = any(data.has_3d or data.has_fits for data in train_sets)
-    if cfg.generated_poses and not has_depth and not cfg.overfit:
-        log.info("The data has no 3D labels, so rendered poses join it. --generated_poses 0 trains without them.")
-        train_sets.append(Mocap([everyday_poses()], cfg.model.crop_size))
-        weights = [*(cfg.share_2d * weight / (sum(weights) or 1) for weight in weights), 1 - cfg.share_2d]
-    vary_scenes(train_sets, cfg.generated_poses)
+    if cfg.generated_poses and not cfg.overfit:  # rendered poses join data that has no 3D labels
+        train_sets, weights = with_depth(train_sets, weights, cfg.share_2d, cfg.stock)
+    vary_scenes(train_sets, cfg.generated_poses, cfg.stock)
     return train_sets, weights, val_sets
 
 
@@ -235,15 +245,16 @@ def add_contrast(terms: dict[str, Tensor], features: Tensor, cfg: Config, pairs:
 @torch.no_grad()
 def evaluate(model: Network, data: Any, bodies: Bodies, cfg: Config, accelerator: Accelerator) -> dict[str, Any]:
     """The baseline answers with the mean pose. The guide is scored too, since it may give the 2D answer away."""
-    totals, guide = Totals(), cfg.guide or "noisy"
+    totals, guide, refine_steps = Totals(), cfg.guide or "noisy", 0 if cfg.mode == "train" else cfg.refine_steps
     for batch in eval_batches(data, cfg, accelerator, EVAL_BATCH, collate):
         batch = prepare(batch, bodies, guide, objective=cfg.objective)
         outputs = model(batch)
-        totals.add({"people": batch["index"], **metrics.score(model, outputs, batch, bodies)})
+        totals.add({"people": batch["index"], **metrics.score(model, outputs, batch, bodies, refine_steps)})
         terms = compute_losses(model, outputs, batch, losses.labelled_people(batch), cfg)
         terms = add_contrast(terms, contrast.volume_features(model.volume, outputs, batch), cfg)
         totals.add(evaluation.for_each_person(terms, batch), prefix="loss/")
-    result = totals.result(evaluation.protocol(data, bodies, guide) + cfg.val_note(len(data)))
+    protocol = evaluation.protocol(data, bodies, guide, refine_steps, finds_poses=model.close_up > 0)
+    result = totals.result(protocol + cfg.val_note(len(data)))
     result.pop("people", None)  # it only gave the count
     # Without the learned weights, which change as the run goes on, the totals of all steps can be compared.
     result["loss/total"] = sum(weight * result.get(f"loss/{term}", 0) for term, weight in asdict(cfg.loss).items())
@@ -255,9 +266,8 @@ def draw(
     model: Network, sets: dict[str, Any], bodies: Bodies, cfg: Config, accelerator: Accelerator
 ) -> dict[str, np.ndarray]:
     """A sheet per set, of the same people every time."""
-    if not accelerator.is_main_process:
-        return {}
-    return evaluation.sheets(model, sets, bodies, cfg.guide or "noisy", people=4 if cfg.dry_run else 16)
+    own_sets = sets if accelerator.is_main_process else {}
+    return evaluation.sheets(model, own_sets, bodies, cfg.guide or "noisy", people=4 if cfg.dry_run else 16)
 
 
 def review(run: Run, train_set: DataSet, val_sets: dict[str, Any], bodies: Bodies, cfg: Config) -> None:
@@ -279,18 +289,21 @@ def train(cfg: Config, accelerator: Accelerator) -> None:
     # Missing files are refused before the data is read, which can take minutes.
     require_backbone(cfg)
     bodies = Bodies(cfg.body, cfg.joint_regressor)
-    train_sets, weights, val_sets = load_data(cfg)
+    if cfg.init_from and (fault := bodies.mismatch(Weights(cfg.init_from).facts)):
+        log.warning(f"{fault} The shapes will have to be learned again.")
+    facts = bodies.facts() | backbone_facts(cfg.model.backbone, cfg) | finder_facts(cfg)  # stored with the weights
+    model = network_from_facts(cfg.model, bodies.of(), facts)
+
+    train_sets, weights, val_sets = load_data(cfg, model.close_up)
     # A step's batch depends only on the seed and the step, which is what makes a resume exact.
     sampler = Sampler(train_sets, cfg, weights=weights, collate=collate)
     # Training mixes clean, noisy and blank guides. --overfit keeps each sample's guide as it is scored.
     guide: Any = (cfg.guide or "noisy") if cfg.overfit else "training"
+    options = guide, cfg.blank_guides, cfg.guide_noise, cfg.objective, "finder" in facts
     scored_sets = {"overfit": evaluation.Selection(sampler.sources)} if cfg.overfit else val_sets
 
-    if cfg.init_from and (fault := bodies.mismatch(Weights(cfg.init_from).facts)):
-        log.warning(f"{fault} The shapes will have to be learned again.")
-    facts = bodies.facts() | backbone_facts(cfg.model.backbone, cfg)  # stored with the weights
-    model = make_network(cfg.model, bodies.of(), facts.get("backbone"))
-    metrics.fit_means(model, train_sets)  # the model starts at the data's mean pose
+    metrics.fit_means(model, train_sets, stock_poses(cfg.stock))  # the model starts at the data's mean pose
+    pretrain(model, train_sets, bodies, cfg, accelerator.device)  # a new run's pose finder and lifter, then frozen
     if cfg.backbone_weights != "none":
         model.freeze_early_stages()
     optimizer = make_optimizer(model, cfg)
@@ -306,7 +319,6 @@ def train(cfg: Config, accelerator: Accelerator) -> None:
         for step, micro_batches in run.steps():  # after each step, this logs, and saves if that is due
             apply_schedule(optimizer, step, cfg)
             with run.timed("render"):
-                options = guide, cfg.blank_guides, cfg.guide_noise, cfg.objective
                 batches = [prepare(batch, bodies, *options) for batch in micro_batches]
             # Dividing by the whole batch's counts gives the same gradient however the batch is split.
             counts = global_counts([losses.labelled_people(batch) for batch in batches], accelerator)
@@ -341,14 +353,14 @@ def train(cfg: Config, accelerator: Accelerator) -> None:
 def load_model(cfg: Config, accelerator: Accelerator) -> tuple[Network, Bodies, Weights]:
     weights = Weights(cfg.checkpoint)
     bodies = trained_bodies(weights.facts, cfg.body, cfg.joint_regressor)
-    model = make_network(cfg.model, bodies.of(), weights.facts.get("backbone"))
+    model = network_from_facts(cfg.model, bodies.of(), weights.facts)
     weights.load_into(model)
     return accelerator.prepare_model(model, evaluation_mode=True).eval(), bodies.to(accelerator.device), weights
 
 
 def evaluate_checkpoint(cfg: Config, accelerator: Accelerator) -> None:
     model, bodies, weights = load_model(cfg, accelerator)
-    val_sets = reader(cfg).read_all((), cfg.val_paths)[1] if cfg.val_data else load_data(cfg)[2]
+    val_sets = reader(cfg, model.close_up).read_all((), cfg.val_paths)[1] or load_data(cfg, model.close_up)[2]
     ranks.wait_for_all()
     if not val_sets:
         raise UserError("This run has no validation set. Give --data or --val_data.")
@@ -361,10 +373,7 @@ def predict(cfg: Config, accelerator: Accelerator) -> None:
     export.refuse_to_replace(cfg.data, cfg.folder)
     model, _, weights = load_model(cfg, accelerator)
     predictor = Predictor(model, config_from(PredictConfig, stored_options(cfg)), weights)
-    data = people_to_predict(cfg.data or [demo_data() / "val"], predictor.reader, cfg.folder / "rendered")
-    records = predictor.records(data)
-    export.write_predictions(cfg.folder, records, data, predictor.bodies.of())
-    log.info(f"people.json with {len(records)} people, and a .glb and a picture for each photo: {cfg.folder}")
+    predictor.write(cfg.data or [demo_data() / "val"], cfg.folder)
 
 
 def check(cfg: Config, accelerator: Accelerator) -> None:

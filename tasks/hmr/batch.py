@@ -28,6 +28,7 @@ class Batch(TypedDict, total=False):
 
     # The model's inputs.
     image: Tensor  # (B, 3, S, S) RGB in 0..1. Before `prepare`: (B, S, S, 3) uint8.
+    close_up: Tensor  # the same crop at the pose finder's size, if there is one; not in training samples
     guide: Tensor  # (B, 17, 3) x, y in the crop, 1 if given. Before `prepare`: the labelled 2D pose.
     box: Tensor  # (B, 2) the person's width and height in crop units
     focal: Tensor  # (B,) of the crop, in crop units
@@ -59,6 +60,7 @@ class Batch(TypedDict, total=False):
     scene: Scenes
 
     # Added by `prepare`.
+    confidence: Tensor  # (B, 17) of the guide's points outside training: 1 for labels, a detector's score, 0 if absent
     fitted_joints: Tensor  # (B, 30, 3) of the labelled body
     fitted_keypoints: Tensor  # (B, 30, 3) those joints in the crop, 1 if the body could be placed
     targets: dict[str, tuple[str, Tensor, Tensor]]  # by loss term: the output's name, its target, where that is known
@@ -74,4 +76,5 @@ class Outputs(TypedDict):
     located: Tensor  # (B, 15, 3) the decoder's own joints, in the volume's -1..1
     volume: Tensor  # (B, voxels, width) features
     spots: NotRequired[Tensor]  # (B, 17, cells) the log-probabilities of the spotter, if there is one
+    found: NotRequired[Tensor]  # (B, 17, 3) the pose finder's x, y and confidence; zeros for people who have a guide
     loss_variances: Tensor  # (6,) of the learned loss weights. It is an output so that DDP sees it in use.

@@ -105,12 +105,22 @@ def learned_weighting(loss: Tensor, variance: Tensor, labelled_share: Tensor) ->
     return loss / (2 * variance.clamp(min=MIN_VARIANCE)) + labelled_share * variance.log1p()
 
 
+def _nearest_cells(keypoints: Tensor, cells: Tensor) -> Tensor:
+    """Bilinear weights (B, 17, cells) of the labelled keypoints, and zeros for the others."""
+    cells_away = (keypoints[:, :, None, :2] - cells).abs() * len(cells) ** 0.5 / 2  # (B, 17, cells, 2)
+    return keypoints[..., 2:] * (1 - cells_away).relu().prod(-1)
+
+
 def spotter_loss(log_probabilities: Tensor, cells: Tensor, batch: Batch) -> Tensor:
     """Cross-entropy (B,) of the spotter's maps against each labelled keypoint, shared between its nearest cells."""
     keypoints = within_crop(pick(batch["keypoints"], GUIDE))
-    cells_away = (keypoints[:, :, None, :2] - cells).abs() * len(cells) ** 0.5 / 2  # (B, 17, cells, 2)
-    target = (1 - cells_away).relu().prod(-1)  # bilinear weights
-    return -(keypoints[..., 2:] * target * log_probabilities).sum((1, 2)) / keypoints[..., 2].sum(1).clamp(min=1)
+    return -(_nearest_cells(keypoints, cells) * log_probabilities).sum((1, 2)) / keypoints[..., 2].sum(1).clamp(min=1)
+
+
+def finder_loss(log_probabilities: Tensor, keypoints: Tensor, counts: Tensor, cells: Tensor) -> Tensor:
+    """The same for the pose finder, whose last class is `not in view`: the mean over the keypoints that count."""
+    target = torch.cat([_nearest_cells(keypoints, cells), 1 - keypoints[..., 2:]], -1)
+    return -(counts[..., None] * target * log_probabilities).sum() / counts.sum().clamp(min=1)
 
 
 def implausibility(out: Outputs, batch: Batch, pose_distance: Tensor, priors: str = "all") -> Tensor:

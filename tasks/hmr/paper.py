@@ -19,10 +19,12 @@ PAPER: dict[str, Any] = {
         "decoder_layers": 4,
         "dropout": 0.1,
     },
+    "finder": {"model": "none"},
     # The samples.
     "read": {"frame_stride": 5, "min_keypoints": 1, "wild_shapes": "zero"},
     "share_2d": 0.5,
     "generated_poses": 0.0,
+    "stock": "everyday",
     "crop": {"camera": "flat", "margin": "random", "follows": "detections"},
     "augment": {"scale": 0.25, "rotation": 30.0, "colour": 0.2, "box_noise": 0.0},
     "guide_noise": {"clean": 0.0, "faceless": 0.0, "errors": "posefix"},
@@ -51,6 +53,7 @@ PAPER: dict[str, Any] = {
     "epochs": 20,
     "batch_size": 128,  # 32 on each of four GPUs
     "fp16_initial_scale": 1024.0,  # with --mixed_precision fp16, as the authors trained
+    "optimizer": "adamw",
     "learning_rate": 1e-4,
     "backbone_lr_scale": 1.0,
     "weight_decay": 1e-4,
@@ -63,6 +66,7 @@ PAPER: dict[str, Any] = {
     "lr_milestones": (0.9,),
     "lr_decay": 0.5,
     # Housekeeping.
+    "refine_steps": 0,
     "eval_every": 2000,
     "save_every": 2000,
     "val_samples": 40_000,  # leaves 3DPW's test set whole

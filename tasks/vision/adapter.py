@@ -200,8 +200,19 @@ class VitAdapter(Adapter):
         shares = [layers[self.ends[stage] : self.ends[stage + 1]] for stage in range(len(self.ends) - 1)]
         return [[self.net.embeddings], *shares]
 
+    def patch_grids(self, x: Tensor) -> list[Tensor]:
+        """Normalised images to each share's tokens [B, C, rows, columns], on the patches' own grid."""
+        return self._grids(x * self.input_scale + self.input_shift, len(self.channels) - 1, {})
+
     def _maps(self, x: Tensor, stages: int, guides: Mapping[int, Tensor]) -> list[Tensor]:
         maps, (height, width) = [self.detail(x)], x.shape[2:]
+        for done, grid in enumerate(self._grids(x, stages, guides)):
+            stride = 4 << done
+            maps.append(_resize(grid, (math.ceil(height / stride), math.ceil(width / stride))))
+        return maps
+
+    def _grids(self, x: Tensor, stages: int, guides: Mapping[int, Tensor]) -> list[Tensor]:
+        grids, (height, width) = [], x.shape[2:]
         rows, columns = max(1, round(height / self.patch)), max(1, round(width / self.patch))
         x = _resize(x, (rows * self.patch, columns * self.patch))
         tokens = self.net.embeddings(x, **self.embedding_options)  # [B, extra + rows * columns, C]
@@ -212,10 +223,8 @@ class VitAdapter(Adapter):
                 tokens = tokens + F.pad(guide, (0, 0, extra, 0))
             for layer in layers:
                 tokens = layer(tokens)
-            grid = self.net.layernorm(tokens[:, extra:]).mT.unflatten(2, (rows, columns))
-            stride = 4 << done
-            maps.append(_resize(grid, (math.ceil(height / stride), math.ceil(width / stride))))
-        return maps
+            grids.append(self.net.layernorm(tokens[:, extra:]).mT.unflatten(2, (rows, columns)))
+        return grids
 
 
 # By the `model_type` in config.json.

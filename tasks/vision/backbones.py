@@ -14,7 +14,7 @@ so needs neither the hub nor the folder again:
     make_backbone(cfg.backbone, stages, bands, facts.get("backbone"))
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -208,15 +208,18 @@ def backbone_facts(name: str, cfg: BaseConfig | None = None) -> dict[str, Any]:
     return {"backbone": stored or _look_up(name)}
 
 
-def _stored_architecture(name: str, cfg: BaseConfig) -> Architecture | None:
+def stored_headers(cfg: BaseConfig) -> Iterator[dict[str, Any]]:
+    """The headers of the trained weights that a run may start from, with those that it will start from first."""
     own_run = None if cfg.overwrite else cfg.folder
-    for path in (own_run, cfg.checkpoint, getattr(cfg, "continue_from", None), cfg.init_from):
-        if path is None:
-            continue
+    for path in filter(None, (own_run, cfg.checkpoint, getattr(cfg, "continue_from", None), cfg.init_from)):
         try:
-            header = read_header(path, cfg.task)
+            yield read_header(path, cfg.task)
         except UserError:  # nothing is saved there yet, or it is a fault that Run reports
             continue
+
+
+def _stored_architecture(name: str, cfg: BaseConfig) -> Architecture | None:
+    for header in stored_headers(cfg):
         if header["config"].get("model", {}).get("backbone") == name and "backbone" in header["facts"]:
             return header["facts"]["backbone"]
     return None

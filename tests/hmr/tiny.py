@@ -13,7 +13,7 @@ from tasks.hmr.geometry.poses import generate_poses
 
 TINY_MODEL = [
     *("--model.backbone", "tiny", "--model.crop_size", "32", "--model.stages", "2", "--model.width", "16"),
-    *("--model.guide_width", "32", "--backbone_weights", "none"),
+    *("--model.guide_width", "32", "--backbone_weights", "none", "--optimizer", "adamw", "--refine_steps", "1"),
 ]
 # A person standing in the unit box, in COCO's order.
 STANDING = np.array(

@@ -48,6 +48,13 @@ class AugmentConfig:
     colour: float = 0.25
     """Each colour channel is scaled by up to this much."""
 
+    def validate(self) -> None:
+        for name, value in vars(self).items():
+            if not 0 <= value < np.inf:
+                raise UserError(f"--augment.{name} must be at least 0 and finite, not {value}.")
+        if self.scale >= 1:
+            raise UserError("--augment.scale must be below 1.")
+
 
 class Photos:
     """Crops of checked people (see `checks.check_people`), with their labels carried along."""
@@ -59,8 +66,10 @@ class Photos:
         augment: AugmentConfig | None = None,
         crops: CropConfig | None = None,
         census: Census | None = None,
+        close_up: int = 0,
     ) -> None:
         """People from an index come with their `census`, and each is read only when it is asked for."""
+        self.close_up = close_up  # the side of the pose finder's crops, which plain samples then have too
         self._counted = people  # whom the census is of
         if census is None:
             self._counted, self.people = list(people), list(people)
@@ -139,11 +148,15 @@ class Photos:
         sample["focal"] = np.float32(crop.focal)
         sample["lens"][:] = crop.lens
         sample["image"] = _cut_out(person, sample["image_from_crop"], self.size)
+        if self.close_up and rng is None:
+            sample["close_up"] = _cut_out(person, sample["image_from_crop"], self.close_up)
         if person.keypoints is not None:
             sample["keypoints"] = in_crop(person.keypoints)
             sample["guide"] = sample["keypoints"][GUIDE]
         if person.detected is not None:
             sample["detected"], sample["has_detector"] = in_crop(person.detected)[GUIDE], True
+            if person.scores is not None:
+                sample["detected"][:, 2] *= (person.scores[MIRRORED] if mirror else person.scores)[GUIDE]
         if neighbours := self._neighbours(index, person):
             sample["neighbour"] = in_crop(neighbours[generator.integers(len(neighbours))])[GUIDE]
         if person.joints is not None:

@@ -10,6 +10,7 @@ from common import Skipped, UserError
 from tasks.hmr.data.formats.bvh import read_bvh
 from tasks.hmr.data.random_draws import SCENE_DRAWS, evaluation_rng
 from tasks.hmr.data.samples import Sample, blank_sample
+from tasks.hmr.geometry.activities import Stock, varied_poses
 from tasks.hmr.geometry.body import Body
 from tasks.hmr.geometry.joints import SKELETON
 from tasks.hmr.geometry.poses import generate_poses, mirror_rotations
@@ -30,6 +31,10 @@ Faults = tuple[str, list[int]]  # of a clip: why it is unreadable, if it is, and
 def everyday_poses() -> np.ndarray:
     """A fixed stock of generated poses. Capture sessions seldom hold the sitting and reaching that photos do."""
     return generate_poses(STOCK_POSES, np.random.default_rng(0))
+
+
+def stock_poses(stock: Stock) -> np.ndarray:
+    return varied_poses() if stock == "varied" else everyday_poses()
 
 
 def read_clips(files: Sequence[Path], body: Body, source: object) -> list[np.ndarray]:
@@ -89,6 +94,8 @@ class Mocap:
         self.size, self.occluded = size, occluded
         self.generated_share = 0.0  # of training samples that take their arms, or their whole pose, from the stock
         self.backdrops: Sequence[Path] = ()  # photos to put behind training scenes
+        self.stock: Stock = "everyday"  # where generated poses and second people come from
+        self.close_up = 0  # the side of the pose finder's crops, which plain samples then have too
 
     def __len__(self) -> int:
         return len(self.poses)
@@ -101,17 +108,15 @@ class Mocap:
         """A new scene of a varied pose, or without `rng` the pose's own scene, which is always the same."""
         generator = rng or evaluation_rng(index)
         sample = blank_sample(index, self.size, generator)
-        stock = everyday_poses()
+        stock = stock_poses(self.stock)
         generated, partner = stock[generator.integers(len(stock), size=2)]
         pose, has_backdrop = self.poses[index].copy(), False
         if rng is not None:
-            if rng.random() < self.generated_share:
-                joints = ARMS if rng.random() < ARMS_ONLY else slice(None)
-                pose[joints] = generated[joints]
-            if rng.random() < MIRRORED:
-                pose = mirror_rotations(pose)
+            pose = self._vary(pose, generated, rng)
             if has_backdrop := bool(self.backdrops) and rng.random() < ON_PHOTOS:
                 sample["image"] = _patch(self.backdrops[int(rng.integers(len(self.backdrops)))], self.size, rng)
+        elif self.close_up:
+            sample["close_up"] = np.zeros((self.close_up, self.close_up, 3), np.uint8)
         sample["scene"] = {
             "pose": pose,
             "partner": partner,
@@ -122,6 +127,17 @@ class Mocap:
         }
         sample["pose_mask"][:] = 1
         return sample | {"pose_is_truth": True, "has_shape": True}
+
+    def any_pose(self, rng: np.random.Generator) -> np.ndarray:
+        """The pose of a random training scene."""
+        stock = stock_poses(self.stock)
+        return self._vary(self.poses[rng.integers(len(self))].copy(), stock[rng.integers(len(stock))], rng)
+
+    def _vary(self, pose: np.ndarray, generated: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        if rng.random() < self.generated_share:
+            joints = ARMS if rng.random() < ARMS_ONLY else slice(None)
+            pose[joints] = generated[joints]
+        return mirror_rotations(pose) if rng.random() < MIRRORED else pose
 
     def describe(self) -> str:
         return f"{len(self)} poses in {len(self.clip_lengths)} clips" + ", always occluded" * self.occluded

@@ -16,16 +16,15 @@ from tasks.vision.rotations import euler_to_matrix
 # Shares of ordinary scenes.
 WITH_OBJECT = 0.3
 WITH_PARTNER = 0.25
+MOST_HIDDEN = 0.4  # share of a sketch's keypoints that go unlabelled, at most
 
 
 def render_scenes(scene: Scenes, backdrops: Tensor, body: Body) -> dict[str, Tensor]:
     """The picture and labels of each scene, under a sample's keys. `backdrops` is (B, 3, S, S) in 0..1."""
     draws, occluded, size = Draws(scene["dice"]), scene["occluded"], backdrops.shape[-1]
 
-    # The subject. The half turn takes y up to a camera's y down; the camera rolls and pitches a little (radians).
-    roll = draws.normal(0.1)
-    pitch = torch.pi + 0.1 + draws.normal(0.2)
-    view = euler_to_matrix(torch.stack([roll, pitch], -1), "zx")
+    # The subject.
+    view = _view(draws)
     rotations, betas = _turn(scene["pose"], view, draws), draws.normal(1.0, BETAS)
     vertices, joints = body(rotations, betas)
     camera, focal, box, cut = _frame(vertices, scene["cut_off"], draws)
@@ -90,6 +89,38 @@ def render_scenes(scene: Scenes, backdrops: Tensor, body: Body) -> dict[str, Ten
         "rotations": rotations,
         "betas": betas,
     }
+
+
+def sketch_scenes(poses: Tensor, cut_off: Tensor, body: Body, draws: Draws) -> dict[str, Tensor]:
+    """The labels of such scenes, without the cost of their pictures. Each person's neighbour is the one before."""
+    rotations, betas = _turn(poses, _view(draws), draws), draws.normal(1.0, BETAS)
+    vertices, joints = body(rotations, betas)
+    camera, focal, box, cut = _frame(vertices, cut_off, draws)
+    keypoints = project(joints, camera, focal)
+    keypoints = F.pad(keypoints, (0, 1), value=1) * (keypoints[..., 1:] < cut[:, None, None])
+
+    hidden = draws.chance(MOST_HIDDEN * draws.uniform(0, 1, 1) ** 3, len(COCO))
+    guide = pick(keypoints, GUIDE) * ~(hidden | _turned_away(joints, draws))[..., None]
+    neighbour = guide.roll(1, 0) + F.pad(draws.uniform(-0.6, 0.6, 1, 1), (0, 2))
+    return {
+        "focal": focal,
+        "box": box,
+        "keypoints": keypoints,
+        "joints": F.pad(joints, (0, 1), value=1),
+        "guide": guide,
+        "detected": torch.zeros_like(guide),
+        "has_detector": torch.zeros_like(cut_off),
+        "neighbour": neighbour * draws.chance(WITH_PARTNER, 1, 1),
+        "rotations": rotations,
+        "betas": betas,
+    }
+
+
+def _view(draws: Draws) -> Tensor:
+    """The half turn takes y up to a camera's y down. The camera also rolls and pitches a little (radians)."""
+    roll = draws.normal(0.1)
+    pitch = torch.pi + 0.1 + draws.normal(0.2)
+    return euler_to_matrix(torch.stack([roll, pitch], -1), "zx")
 
 
 def _turn(poses: Tensor, camera_from_world: Tensor, draws: Draws) -> Tensor:

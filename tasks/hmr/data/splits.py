@@ -23,8 +23,9 @@ from tasks.hmr.data.hold_out import HELD_OUT as HELD_OUT
 from tasks.hmr.data.label_files import H36M_SUBJECTS, LABEL_SUFFIXES, label_files, own_split, place_of, split_subset
 from tasks.hmr.data.label_files import NOT_ANNOTATIONS as NOT_ANNOTATIONS
 from tasks.hmr.data.label_files import SUBSETS as SUBSETS
-from tasks.hmr.data.mocap import Mocap
+from tasks.hmr.data.mocap import Mocap, stock_poses
 from tasks.hmr.data.records import Person
+from tasks.hmr.geometry.activities import Stock
 from tasks.hmr.geometry.body import Bodies
 from tasks.hmr.geometry.camera import CropConfig
 from tasks.vision.files import require_path
@@ -61,6 +62,11 @@ class ReadOptions:
     wild_shapes: Literal["mask", "zero"] = "mask"
     """What becomes of a fitted shape with a value beyond 3. `zero` is JOTR's: the mean shape is the label."""
 
+    def validate(self) -> None:
+        for name, least in (("min_keypoints", 0), ("focal_length", 1), ("frame_stride", 1)):
+            if (value := getattr(self, name)) is not None and not least <= value < math.inf:
+                raise UserError(f"--read.{name} must be at least {least} and finite, not {value}.")
+
 
 @dataclass
 class Reader:
@@ -72,6 +78,7 @@ class Reader:
     augment: AugmentConfig | None = None
     crops: CropConfig | None = None
     afresh: bool = False  # trust no stored index: in a large set it can miss a file that was written over
+    close_up: int = 0  # the side of the pose finder's crops: a model's `close_up`
 
     def read(self, source: Path, fits: Path | None = None) -> DataSet:
         """The data set at PATH or PATH:SUBSET."""
@@ -95,9 +102,11 @@ class Reader:
 
     def _stored(self, index: Index, part: str, occluded: bool) -> DataSet:
         if index.facts["is_motion"]:
-            return indexing.stored_clips(index, part, self.crop_size, occluded)
+            clips = indexing.stored_clips(index, part, self.crop_size, occluded)
+            clips.close_up = self.close_up
+            return clips
         people, census = indexing.stored_people(index, part, self.options.focal_length)
-        return Photos(people, self.crop_size, self.augment, self.crops, census)
+        return Photos(people, self.crop_size, self.augment, self.crops, census, self.close_up)
 
     def _build(self, scan: Scan, source: Path, fits: Path | None, hold_out: bool) -> indexing.Facts:
         path, subset = split_subset(source)
@@ -128,7 +137,7 @@ class Reader:
         findings = Findings(skipped)
         checked = self._usable(people, findings)
         findings.report(len(checked), self.options.min_keypoints)
-        return Photos(checked, self.crop_size, self.augment, self.crops)
+        return Photos(checked, self.crop_size, self.augment, self.crops, close_up=self.close_up)
 
     def people_in(self, file: Path, skipped: Skipped, crowd: bool = False, fits: Path | None = None) -> list[Person]:
         """The people of one label file, not yet checked."""
@@ -220,7 +229,18 @@ def mix_weights(sources: Sequence[DataSet], share_2d: float) -> list[float]:
     return [shares[data.has_3d] * len(data) / sizes[data.has_3d] for data in sources]
 
 
-def vary_scenes(train_sets: Sequence[DataSet], generated_share: float) -> None:
+def with_depth(
+    sources: list[DataSet], weights: list[float], share_2d: float, stock: Stock
+) -> tuple[list[DataSet], list[float]]:
+    """The sets and their shares, with rendered poses if none has 3D labels: 2D ones alone teach flat bodies."""
+    if not sources or any(data.has_3d or data.has_fits for data in sources):
+        return sources, weights
+    log.info("The data has no 3D labels, so rendered poses join it. --generated_poses 0 trains without them.")
+    shares = [share_2d * weight / (sum(weights) or 1) for weight in weights]
+    return [*sources, Mocap([stock_poses(stock)], sources[0].size)], [*shares, 1 - share_2d]
+
+
+def vary_scenes(train_sets: Sequence[DataSet], generated_share: float, stock: Stock = "everyday") -> None:
     """Let the rendered sets mix in generated poses, and cut their backdrops from some of the training photos."""
     sets = [data for data in train_sets if isinstance(data, Photos)]
     stride = 1 + sum(data.census.photos for data in sets) // MAX_BACKDROPS
@@ -230,4 +250,4 @@ def vary_scenes(train_sets: Sequence[DataSet], generated_share: float) -> None:
         earlier += photos.census.photos
     for data in train_sets:
         if isinstance(data, Mocap):
-            data.generated_share, data.backdrops = generated_share, backdrops
+            data.generated_share, data.backdrops, data.stock = generated_share, backdrops, stock

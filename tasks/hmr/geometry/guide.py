@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common import UserError
+from tasks.hmr.geometry.camera import MARGIN
 from tasks.hmr.geometry.draws import Draws
 from tasks.hmr.geometry.joints import COCO, MIRRORED_GUIDE, pick
 from tasks.vision.devices import constant
@@ -44,6 +46,25 @@ HEATMAP_SIGMA = 2.5 / 64  # as a share of the crop's side
 MIN_SIGMA_CELLS = 0.7  # a narrower peak could fall between the cells of a coarse map
 PERSON_IN_BOX = 0.53  # share of its box that a person covers, as CrowdPose assumes
 
+# The pose finder's confidence is the chance that a keypoint is in view, and this near: a tenth of the box's side.
+FOUND_WITHIN = 0.1 * 2 / MARGIN
+MIN_CONFIDENCE = 0.15
+# For its imitation: the usual log-odds of each joint, and of one that is not in view.
+FINDER_ODDS = {
+    "nose": (1.8,),
+    "eye": (1.8,),
+    "ear": (1.2,),
+    "shoulder": (1.5,),
+    "elbow": (0.6,),
+    "wrist": (0.2,),
+    "hip": (0.8,),
+    "knee": (0.6,),
+    "ankle": (0.6,),
+}
+UNSEEN_ODDS = -3.0
+OTHER_SIDE = 0.35  # share of its misses that are on the same joint of the other side
+MOST_MISSED = 0.8  # in crop units
+
 
 @dataclass
 class GuideNoise:
@@ -55,6 +76,11 @@ class GuideNoise:
     """Share of the guides that lose the nose, eyes and ears."""
     errors: Literal["mild", "posefix"] = "mild"
     """`posefix` is JOTR's: larger errors, and more of them where few joints are labelled."""
+
+    def validate(self) -> None:
+        for name in ("clean", "faceless"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise UserError(f"--guide_noise.{name} is a share, from 0 to 1.")
 
 
 def _by_joint(table: Mapping[str, tuple[float, ...]], like: Tensor) -> Tensor:
@@ -92,6 +118,35 @@ def corrupt(guide: Tensor, neighbour: Tensor, box: Tensor, dice: Draws, posefix:
     points = points + distance[..., None] * torch.stack([angle.cos(), angle.sin()], -1)
     given = guide[..., 2] * ~dice.chance(DROPPED, len(COCO))
     return F.pad(points, (0, 1), value=1) * given[..., None]
+
+
+def imitate_finder(guide: Tensor, dice: Draws) -> Tensor:
+    """True keypoints as a calibrated pose finder gives them for new people: each is right as often as it says.
+
+    The finder's own answers cannot teach how far to trust it, since it knows the training people by heart.
+    """
+    labelled, other_side = guide[..., 2] > 0, pick(guide, MIRRORED_GUIDE)
+    usual = torch.where(labelled, _by_joint(FINDER_ODDS, guide)[0], UNSEEN_ODDS)
+    odds = usual + dice.normal(0.9, 1) + dice.normal(0.9, len(COCO))  # some people are hard, and some joints
+    # Log-logistic, so that it is under FOUND_WITHIN with the chance sigmoid(odds).
+    distance = FOUND_WITHIN * ((dice.uniform(0, 1, len(COCO)).logit(1e-4) - odds) / 2).exp()
+    takes_other = (distance > FOUND_WITHIN) & dice.chance(OTHER_SIDE, len(COCO)) | ~labelled
+    takes_other &= other_side[..., 2] > 0
+    points = torch.where(takes_other[..., None], other_side[..., :2], guide[..., :2])
+    distance = torch.where(takes_other, FOUND_WITHIN / 3, distance.clamp(max=MOST_MISSED))
+    angle = dice.uniform(0, 2 * torch.pi, len(COCO))
+    points = points + distance[..., None] * torch.stack([angle.cos(), angle.sin()], -1)
+    return without_doubtful(torch.cat([points.clamp(-1, 1), odds.sigmoid()[..., None]], -1))
+
+
+def without_doubtful(found: Tensor) -> Tensor:
+    """Zero those of a pose finder's keypoints (..., 3) that are most likely wrong or out of view."""
+    return torch.where(found[..., 2:] >= MIN_CONFIDENCE, found, 0)
+
+
+def is_blank(guide: Tensor) -> Tensor:
+    """(B,): who has no keypoint at all."""
+    return ~(guide[..., 2] > 0).any(1)
 
 
 def thin_out(guide: Tensor, blank_share: float, dice: Draws, faceless_share: float = FACELESS) -> Tensor:

@@ -55,7 +55,7 @@ class ModelConfig:
     freeze_backbone: bool = False
     """Keep all of the backbone's weights, whatever frozen_stages says."""
     network: Literal["spotter", "jotr"] = "spotter"
-    """`jotr` is the published network. `spotter` adds a 2D pose finder and a first estimate, and learns in minutes."""
+    """`jotr` is the published network. `spotter` adds its own 2D pose and a first estimate, and learns in minutes."""
     statistics: Statistics = "frozen"
     """Of a built-in backbone's normalisation in training: the stored ones, or the batch's on all ranks or on each."""
     normalise_colours: bool = True
@@ -105,6 +105,7 @@ class Network(nn.Module):
     name: ClassVar[str]  # in --model.network
     volume: Any  # its `weights(points)` say how much of each voxel is read at each point
     mean_keypoints: Tensor
+    close_up = 0  # the side of the crops that its pose finder needs, if it has one
 
     def __init__(self, cfg: ModelConfig, body: Body, architecture: Architecture | None = None) -> None:
         """`architecture` is a hub backbone's, as trained weights carry it."""
@@ -134,15 +135,18 @@ class Network(nn.Module):
         axes = torch.eye(3, device=self.prior.mean.device)
         return torch.cat([axes[0], -axes[1], self.prior.mean]).view(-1, 6)
 
-    def outputs(
-        self, bends: Tensor, betas: Tensor, camera: Tensor, focal: Tensor, located: Tensor, volume: Tensor
-    ) -> Outputs:
-        """Pose the body and project it. `bends` (B, 24 * 6) are added to the mean pose."""
+    def pose_and_project(self, bends: Tensor, betas: Tensor, camera: Tensor, focal: Tensor) -> tuple[Tensor, ...]:
+        """The rotations, joints and keypoints. `bends` (B, 24 * 6) are added to the mean pose."""
         # This needs float32: bf16 holds a distance of 10 m only to 6 cm.
         with torch.autocast(bends.device.type, enabled=False):
             rotations = matrix_from_6d(self.mean_pose() + bends.unflatten(1, (-1, 6)))
             joints = self.body.joints(rotations, betas)
-            keypoints = project(joints, camera, focal)
+            return rotations, joints, project(joints, camera, focal)
+
+    def outputs(
+        self, bends: Tensor, betas: Tensor, camera: Tensor, focal: Tensor, located: Tensor, volume: Tensor
+    ) -> Outputs:
+        rotations, joints, keypoints = self.pose_and_project(bends, betas, camera, focal)
         return {
             "rotations": rotations,
             "betas": betas,

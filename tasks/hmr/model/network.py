@@ -6,19 +6,29 @@
 
 The spotter and the first estimate are additions. They let a run of minutes learn what the original inherits from
 a pose-pretrained backbone and days of training. jotr.py has the network as it was published.
+
+On real data two frozen parts join it: the pose finder (finder.py) guides people who come without a guide, and the
+lifter (lifter.py) gives the first estimate most of its value.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common import UserError
 from tasks.hmr.batch import Batch, Outputs
 from tasks.hmr.geometry.body import Body
-from tasks.hmr.geometry.guide import heatmaps
+from tasks.hmr.geometry.guide import heatmaps, is_blank
 from tasks.hmr.geometry.joints import COCO, QUERIED
 from tasks.hmr.model.base import PARTS, ModelConfig, Network, Refinement, quiet
 from tasks.hmr.model.base import SUPERVISED_TERMS as SUPERVISED_TERMS
+from tasks.hmr.model.finder import Finder, FinderFacts, close_up_size
 from tasks.hmr.model.jotr import Jotr
 from tasks.hmr.model.layers import DecoderLayer, FeedForward, PositionCode, cell_centres, encoder
+from tasks.hmr.model.lifter import Lifter
 from tasks.vision.adapter import Architecture
 
 GUIDE_CLUES = 6 * len(COCO) + 3  # see `_guide_clues`
@@ -86,9 +96,8 @@ def _bend_depth(points: Tensor, log_power: Tensor) -> Tensor:
     return torch.cat([points[..., :2], 2 * share ** log_power.clamp(-3, 3).exp() - 1], -1)
 
 
-def _guide_clues(batch: Batch, spotted: Tensor) -> Tensor:
+def _guide_clues(guide: Tensor, batch: Batch, spotted: Tensor) -> Tensor:
     """(B, GUIDE_CLUES): all that is known of the 2D pose, each part shifted and scaled to about -1..1."""
-    guide = batch["guide"]
     points = torch.where(guide[..., 2:] > 0, guide[..., :2], spotted[..., :2])
     # Where the spotter is sure and disagrees, the guide may be wrong.
     doubts = torch.cat([spotted[..., :2] - points, spotted[..., 2:] - TYPICAL_SPREAD], -1)
@@ -100,7 +109,9 @@ def _guide_clues(batch: Batch, spotted: Tensor) -> Tensor:
 class MeshNet(Network):
     name = "spotter"
 
-    def __init__(self, cfg: ModelConfig, body: Body, architecture: Architecture | None = None) -> None:
+    def __init__(
+        self, cfg: ModelConfig, body: Body, architecture: Architecture | None = None, finder: FinderFacts | None = None
+    ) -> None:
         super().__init__(cfg, body, architecture)
         channels, width, side = self.backbone.channels[-1], cfg.width, cfg.crop_size // cfg.stride
         self.guide_conv = nn.Conv2d(len(COCO), self.backbone.channels[self.guide_stage], 3, padding=1)
@@ -121,13 +132,24 @@ class MeshNet(Network):
         layers = range(cfg.decoder_layers)
         self.decoder = nn.ModuleList(DecoderLayer(width, cfg.heads, cfg.expansion, cfg.dropout) for _ in layers)
         self.refinements = nn.ModuleList(Refinement(width) for _ in layers)
+        self.lifter = Lifter(cfg.guide_width) if finder else None
+        self.finder = Finder(finder) if finder else None
+        self.close_up = close_up_size(finder)
 
     def forward(self, batch: Batch) -> Outputs:
+        found = self.find(batch)
+        guide = batch["guide"] if found is None else batch["guide"] + found
+
         # A first estimate, and the decoder's queries, come from the 2D pose alone: the guide's, or else the spotter's.
-        seen, guided = self.encode(batch["image"], batch["guide"])
+        seen, guided = self.encode(batch["image"], guide)
         spots, spotted = self.spotter(seen, batch["box"])
-        state = self.guide_encoder(_guide_clues(batch, spotted))
-        estimate = self.first_estimate(state).float()
+        state = self.guide_encoder(_guide_clues(guide, batch, spotted))
+        if self.lifter is None:
+            estimate = self.first_estimate(state).float()
+        else:
+            lifted, features = self.lifter(guide, batch["box"], batch["focal"])
+            state = state + features
+            estimate = self.first_estimate(state).float() + F.pad(lifted, (0, PARTS[-1]))
         queries = self.queries(state).unflatten(1, (-1, self.cfg.width))
 
         # Each decoder layer looks at the image, and from the second on also at the volume around the joints so far.
@@ -144,7 +166,20 @@ class MeshNet(Network):
         bends, betas, camera, _ = estimate.split(PARTS, 1)
         outputs = self.outputs(bends, betas, camera, batch["focal"], located, volume)
         outputs["spots"] = spots
+        if found is not None:
+            outputs["found"] = found
         return outputs
+
+    def find(self, batch: Batch) -> Tensor | None:
+        """The finder's poses of the people without a guide, and zeros for the others. Training only imitates it."""
+        if self.finder is None or self.training:
+            return None
+        found, rows = torch.zeros_like(batch["guide"]), is_blank(batch["guide"]).nonzero()[:, 0]
+        if not len(rows):
+            return found
+        if "close_up" not in batch:
+            raise UserError("The pose finder needs sharper crops. Give the Reader close_up=model.close_up.")
+        return found.index_copy(0, rows, self.finder(batch["close_up"][rows], batch["box"][rows]))
 
     def encode(self, image: Tensor, guide: Tensor) -> tuple[Tensor, Tensor]:
         """The last stage's features (B, y * x, C), before and after a guide that joins at that stage."""
@@ -157,3 +192,10 @@ class MeshNet(Network):
 def make_network(cfg: ModelConfig, body: Body, architecture: Architecture | None = None) -> Network:
     """The network that --model.network names."""
     return (Jotr if cfg.network == "jotr" else MeshNet)(cfg, body, architecture)
+
+
+def network_from_facts(cfg: ModelConfig, body: Body, facts: Mapping[str, Any]) -> Network:
+    """The same, with the hub backbone and the pose finder that a run's `facts` describe, if any."""
+    if "finder" in facts and cfg.network == MeshNet.name:
+        return MeshNet(cfg, body, facts.get("backbone"), facts["finder"])
+    return make_network(cfg, body, facts.get("backbone"))
