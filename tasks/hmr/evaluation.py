@@ -38,11 +38,23 @@ class Selection:
         return part.sample(place, None)
 
 
-def protocol(data: DataSet | Selection, bodies: Bodies, guide: str) -> str:
+def protocol(
+    data: DataSet | Selection, bodies: Bodies, guide: str, refine_steps: int = 0, finds_poses: bool = False
+) -> str:
+    """What a set's scores mean. `finds_poses` says whether the model has a pose finder."""
+    refined = f"; refined/: {_fitted_to(guide, finds_poses, refine_steps)}" if refine_steps else ""
     if not isinstance(data, Selection):
-        return metrics.protocol(data, bodies, guide)
+        return metrics.protocol(data, bodies, guide) + refined
     own = dict.fromkeys(metrics.protocol(part.source, bodies, guide) for part in data.parts)
-    return f"training samples; {' | '.join(own)}"
+    return f"training samples; {' | '.join(own)}{refined}"
+
+
+def _fitted_to(guide: str, finds_poses: bool, steps: int) -> str:
+    found = "the pose finder's keypoints"
+    if guide == "none":
+        return f"{steps} steps of fitting to {found}" if finds_poses else "unchanged, with no keypoints to fit to"
+    given = "that guide" + ", whose labels PCK is scored on" * (guide == "labels")
+    return f"{steps} steps of fitting to {given}" + f", or to {found} for people without one" * finds_poses
 
 
 def for_each_person(terms: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:

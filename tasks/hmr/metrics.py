@@ -12,15 +12,16 @@ from tasks.hmr.data.mocap import Mocap, everyday_poses
 from tasks.hmr.geometry.body import BETAS, Bodies
 from tasks.hmr.geometry.joints import GUIDE, SCORED
 from tasks.hmr.model.base import Network
+from tasks.hmr.refinement import refine
 from tasks.vision.rotations import axis_angle_to_matrix, matrix_from_6d, procrustes_align
 
 MAX_STATISTICS = 10_000  # samples of each data set that the means are taken over
 MIN_SCORED_JOINTS = 3  # fewer cannot be aligned
 
 
-def fit_means(model: Network, sources: Sequence[Mocap | Photos]) -> None:
-    """Fit the pose prior, and each keypoint's mean place in the box, to the training data."""
-    poses, keypoints = [everyday_poses()], [np.zeros((0, len(GUIDE), 2))]
+def fit_means(model: Network, sources: Sequence[Mocap | Photos], stock: np.ndarray | None = None) -> None:
+    """Fit the pose prior, and each keypoint's mean place in the box, to the data and the `stock` of generated poses."""
+    poses, keypoints = [everyday_poses() if stock is None else stock], [np.zeros((0, len(GUIDE), 2))]
     for data in sources:
         stride = 1 + len(data) // MAX_STATISTICS
         if isinstance(data, Mocap):
@@ -81,17 +82,27 @@ def scores_2d(pixels: Tensor, batch: Batch, given: Tensor | None = None) -> dict
     return {f"pck{percent}": (errors[labels[..., 2] > 0] <= percent / 100).float() for percent in (10, 20)}
 
 
-def score(model: Network, out: Outputs, batch: Batch, bodies: Bodies) -> dict[str, Tensor]:
-    """The model's scores, the mean pose's under baseline/, and the guide's own under guide/."""
+def score(model: Network, out: Outputs, batch: Batch, bodies: Bodies, refine_steps: int = 0) -> dict[str, Tensor]:
+    """The model's scores, and under a prefix those of the mean pose, the guide, the pose finder and the refined fit."""
+
+    def body_scores(out: Outputs) -> dict[str, Tensor]:
+        pixels = to_image(out["keypoints"][:, GUIDE], batch)
+        return scores_3d(out["rotations"], out["betas"], batch, bodies) | scores_2d(pixels, batch)
+
     mean_pose = matrix_from_6d(model.mean_pose()).expand_as(out["rotations"])
     corner, size = batch["image_box"][:, None].split(2, -1)
     columns = {
-        "": scores_3d(out["rotations"], out["betas"], batch, bodies)
-        | scores_2d(to_image(out["keypoints"][:, GUIDE], batch), batch),
+        "": body_scores(out),
         "baseline/": scores_3d(mean_pose, torch.zeros_like(out["betas"]), batch, bodies)
         | scores_2d(corner + size * model.mean_keypoints, batch),
         "guide/": scores_2d(to_image(batch["guide"][..., :2], batch), batch, batch["guide"][..., 2]),
     }
+    if "found" in out:  # the finder only looks at people who have no guide
+        found, unguided = out["found"], batch.copy()
+        unguided["keypoints"] = batch["keypoints"] * (batch["guide"][..., 2:] == 0).all(1, keepdim=True)
+        columns["finder/"] = scores_2d(to_image(found[..., :2], batch), unguided, found[..., 2])
+    if refine_steps:
+        columns["refined/"] = body_scores(refine(model, out, batch, refine_steps))
     return {prefix + name: values for prefix, scores in columns.items() for name, values in scores.items()}
 
 

@@ -40,6 +40,7 @@ class Person:
     group: str = ""  # its sequence or subject, which a held-out split keeps together
     pixels: np.ndarray | None = None  # uint8 (H, W, 3): the photo itself, if it came as an array and not as a file
     presumed: Presumed | None = None  # set if `size` was not read from the photo
+    scores: np.ndarray | None = None  # (30,) the confidence in each `detected` keypoint, 0 to 1; not kept in an index
 
     def set_keypoints(self, points: np.ndarray, layout: Sequence[str]) -> None:
         """Label the places where points (N, 3) in the camera's frame appear."""

@@ -91,6 +91,9 @@ def with_keypoints(
                 skipped.add(person.id, f"malformed: {error}")
                 refused.add(id(person))
             continue
-        for (person, _), row in zip(group, rows, strict=True):
+        for (person, points), row in zip(group, rows, strict=True):
             setattr(person, attribute, row)
+            if attribute == "detected":  # some detectors' scores go past 1
+                scores = np.nan_to_num(points[:, 2:]).clip(0, 1)
+                person.scores = rearrange(scores, orders.get(count) or LAYOUT_OF_LENGTH[count])[:, 0]
     return [person for person, _ in found if id(person) not in refused]
