@@ -75,11 +75,13 @@ class Detector:
         labels = model.config.id2label
         self.classes = [str(labels.get(number, number)).lower() for number in range(model.config.num_labels)]
 
-    def __call__(self, image: np.ndarray, classes: Collection[str] | None = None, min_score: float = 0.5) -> Detections:
+    def __call__(
+        self, image: np.ndarray, classes: Collection[str] | None = None, min_score: float = 0.5, side: int | None = None
+    ) -> Detections:
         """The objects in uint8 RGB [H, W, 3], each of them once.
 
         With `classes`, a score is the chance of being any of them, so an animal that the detector does not know, and
-        takes half for a horse and half for a cow, is still found.
+        takes half for a horse and half for a cow, is still found. `side` replaces the detector's for this call.
         """
         wanted = [number for number, name in enumerate(self.classes) if classes is None or name in classes]
         if not wanted:
@@ -87,7 +89,7 @@ class Detector:
                 f"The detector {self.name} knows no {' or '.join(classes or ())}, only {', '.join(self.classes[:8])}"
                 f"{', ...' * (len(self.classes) > 8)}. Name one that was trained on COCO, such as {DEFAULT_DETECTOR}."
             )
-        logits, shares = self._guesses(image)
+        logits, shares = self._guesses(image, side or self.side)
         has_no_object_class = logits.shape[1] > len(self.classes)  # later families score each class by itself
         chances = (logits.softmax(1) if has_no_object_class else logits.sigmoid()).numpy()[:, wanted]
         scores = chances.sum(1) if has_no_object_class and classes is not None else chances.max(1)
@@ -100,9 +102,9 @@ class Detector:
         return Detections(boxes[rows], scores[rows], [self.classes[kind] for kind in kinds[rows]])
 
     @torch.no_grad()
-    def _guesses(self, image: np.ndarray) -> tuple[Tensor, Tensor]:
+    def _guesses(self, image: np.ndarray, side: int | None) -> tuple[Tensor, Tensor]:
         """Each query's logits [Q, classes], and its box [Q, 4]: the centre and the size, as shares of the picture's."""
-        height, width = self.input_size(*image.shape[:2])
+        height, width = self.input_size(*image.shape[:2], side)
         resized = np.array(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
         pixels = torch.from_numpy(resized) / 255
         if self.preprocessing.get("do_normalize", True):
@@ -113,7 +115,7 @@ class Detector:
         heartbeat()
         return output.logits[0].float().cpu(), output.pred_boxes[0].float().cpu()
 
-    def input_size(self, height: int, width: int) -> tuple[int, int]:
+    def input_size(self, height: int, width: int, side: int | None) -> tuple[int, int]:
         """The size at which the model sees such a picture."""
         size = self.preprocessing.get("size") or DETR_SIDES
         if isinstance(size, int):  # as transformers 4 first wrote it
@@ -124,8 +126,8 @@ class Detector:
             zoom = min(size["max_height"] / height, size["max_width"] / width)
         else:
             longest = size.get("longest_edge") or DETR_SIDES["longest_edge"]
-            shortest = self.side or size.get("shortest_edge") or longest
-            zoom = min(shortest / min(height, width), max(longest, 2 * (self.side or 0)) / max(height, width))
+            shortest = side or size.get("shortest_edge") or longest
+            zoom = min(shortest / min(height, width), max(longest, 2 * (side or 0)) / max(height, width))
         return STRIDE * max(1, round(height * zoom / STRIDE)), STRIDE * max(1, round(width * zoom / STRIDE))
 
 

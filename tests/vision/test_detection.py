@@ -45,7 +45,7 @@ def test_classes_add_up_and_duplicates_go(folder, monkeypatch):
     chances = [[0, 0, 0.45, 0.4, 0.15], [0, 0, 0.1, 0.6, 0.3], [0, 0.9, 0, 0, 0.1], [0, 0, 0.7, 0, 0.3]]
     boxes = [[0.5, 0.5, 0.5, 0.5], [0.52, 0.5, 0.5, 0.5], [0.5, 0.5, 0.5, 0.5], [0.9, 0.5, 0.4, 0.2]]
     detector, wide = Detector(str(folder), "cpu"), np.zeros((100, 200, 3), np.uint8)
-    monkeypatch.setattr(detector, "_guesses", lambda _: (torch.tensor(chances).log(), torch.tensor(boxes)))
+    monkeypatch.setattr(detector, "_guesses", lambda *_: (torch.tensor(chances).log(), torch.tensor(boxes)))
     animals = detector(wide, detection.ANIMALS)
     np.testing.assert_allclose(animals.scores, [0.85, 0.7], atol=1e-6)
     np.testing.assert_allclose(animals.boxes, [[50, 25, 100, 50], [140, 40, 60, 20]], atol=1e-4)
@@ -65,8 +65,8 @@ def test_pictures_are_resized_as_the_model_was_trained(folder):
         ({"height": 640, "width": 640}, 480, (100, 300), (640, 640)),
         ({"max_height": 640, "max_width": 640}, None, (100, 200), (320, 640)),
     ):
-        detector.preprocessing, detector.side = {"size": size}, side
-        assert detector.input_size(*picture) == expected
+        detector.preprocessing = {"size": size}
+        assert detector.input_size(*picture, side) == expected
 
 
 def test_a_timm_backbone_loads_without_timm(folder, monkeypatch):

@@ -1,8 +1,9 @@
 """Every file that prediction writes: people.json, and a .glb and a picture for each photo, in its own camera."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +15,18 @@ from torch import Tensor
 from common import Skipped, UserError
 from tasks.hmr.batch import Batch, Outputs
 from tasks.hmr.data.dataset import Photos
+from tasks.hmr.data.formats.detectors import Detection
 from tasks.hmr.data.records import Person
-from tasks.hmr.data.samples import collate
+from tasks.hmr.data.samples import Sample, collate
 from tasks.hmr.geometry.body import Body
 from tasks.hmr.geometry.camera import fit_true_camera, translation
 from tasks.hmr.geometry.joints import GUIDE
 from tasks.hmr.metrics import to_image
 from tasks.hmr.predict.pictures import PALETTE, overlay, side_view
 from tasks.vision.files import output_stems
-from tasks.vision.images import picture_grid, read_image, write_image
+from tasks.vision.images import image_size, picture_grid, read_image, write_image
 from tasks.vision.rotations import axis_angle_to_matrix, matrix_to_axis_angle
+from tasks.vision.video import fitted
 
 PICTURE_SIDE = 960  # larger photos are reduced to this for their picture
 GLTF_FROM_CAMERA = np.diag([1.0, -1, -1, 1])  # glTF has y up and looks along -z
@@ -35,17 +38,29 @@ Record = dict[str, Any]
 
 def readable_batches(data: Photos, batch_size: int) -> Iterator[Batch]:
     """All people in order, less those whose photo turns out to be damaged."""
-    skipped = Skipped("prediction")
+    skipped, read = Skipped("prediction"), lru_cache(1)(read_image)
+
+    def crop(index: int) -> Sample:
+        """A large photo takes longer to decode than to predict, so its people share one decoding."""
+        person = data.people[index]
+        given = person.pixels
+        try:
+            person.pixels = read(person.image) if given is None else given
+            return data.sample(index, None)
+        finally:
+            person.pixels = given
+
     for first in range(0, len(data), batch_size):
         samples = []
         for index in range(first, min(first + batch_size, len(data))):
             try:
-                samples.append(data.sample(index, None))
+                samples.append(crop(index))
             except UserError:
                 skipped.add(data.people[index].image, "damaged photo")
         if samples:
             yield collate(samples)
-    skipped.report(len(data) - len(skipped))
+    if len(skipped):
+        skipped.report(len(data) - len(skipped))
 
 
 def to_records(out: Outputs, batch: Batch, data: Photos, body: Body) -> dict[int, Record]:
@@ -74,6 +89,8 @@ def to_records(out: Outputs, batch: Batch, data: Photos, body: Body) -> dict[int
             "translation": values.pop("translation"),
         }
         records[index] = {"file_name": person.file_name, "annotation_id": person.id, **values, "camera": camera}
+        if "found" in out and out["found"][row].any():
+            records[index]["confidences"] = out["found"][row, :, 2].cpu().double().round(decimals=3).tolist()
     return records
 
 
@@ -99,17 +116,63 @@ def refuse_to_replace(inputs: Sequence[Path], folder: Path) -> None:
 
 
 def write_predictions(folder: Path, records: dict[int, Record], data: Photos, body: Body) -> None:
-    by_photo: dict[Path, list[int]] = defaultdict(list)
-    for index in records:
-        by_photo[data.people[index].image].append(index)
-    for stem, indices in zip(output_stems(list(by_photo), folder), by_photo.values(), strict=True):
-        people = [data.people[index] for index in indices]
-        meshes = meshes_of([records[index] for index in indices], body)
-        write_image(folder / f"{stem}.png", _picture(people, meshes, body.faces))
-        _write_glb(folder / f"{stem}.glb", people, meshes, body.faces)
-        for index in indices:
-            records[index] |= {"mesh": f"{stem.as_posix()}.glb", "body": body.name}
-    (folder / "people.json").write_text("[\n" + ",\n".join(map(json.dumps, records.values())) + "\n]\n")
+    """All files at once, of records that are already there."""
+    photos = list(dict.fromkeys(data.people[index].image for index in records))
+    stems = dict(zip(photos, output_stems(photos, folder), strict=True))
+    write_list(folder / "people.json", with_photo_files(folder, records.items(), data, body, stems))
+
+
+def write_list(path: Path, entries: Iterable[Record]) -> int:
+    """A JSON list with an entry a line, written as they come. It gets its name once it is whole. Returns its length."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished, count = path.with_name(f"{path.name}.unfinished"), 0
+    with unfinished.open("w") as file:
+        file.write("[")
+        for count, entry in enumerate(entries, start=1):
+            file.write(("\n" if count == 1 else ",\n") + json.dumps(entry))
+        file.write("\n]\n")
+    unfinished.replace(path)
+    return count
+
+
+def write_detections(path: Path, found: Mapping[Path, Sequence[Detection]]) -> None:
+    """As a COCO result list, which can be corrected and given to --data."""
+    entries = (
+        {"file_name": str(photo.absolute()), "id": person.id, "bbox": person.box.tolist(), "score": person.score}
+        for photo, people in found.items()
+        for person in people
+        if person.box is not None
+    )
+    write_list(path, entries)
+
+
+def with_photo_files(
+    folder: Path, records: Iterable[tuple[int, Record]], data: Photos, body: Body, stems: Mapping[Path, Path]
+) -> Iterator[Record]:
+    """Pass the records on, and write each photo's picture and .glb as soon as all of its people have come."""
+    expected = Counter(person.image for person in data.people)
+    waiting: dict[Path, dict[int, Record]] = defaultdict(dict)
+
+    def write(photo: Path) -> None:
+        own = waiting.pop(photo)
+        people, meshes = [data.people[index] for index in own], meshes_of(list(own.values()), body)
+        write_image(folder / f"{stems[photo]}.png", _picture(people, meshes, body.faces))
+        _write_glb(folder / f"{stems[photo]}.glb", people, meshes, body.faces)
+
+    for index, record in records:
+        photo = data.people[index].image
+        record |= {"mesh": f"{stems[photo].as_posix()}.glb", "body": body.name}
+        waiting[photo][index] = record
+        if len(waiting[photo]) == expected[photo]:
+            write(photo)
+        yield record
+    for photo in list(waiting):  # some of its people were skipped
+        write(photo)
+
+
+def write_empty_picture(path: Path, photo: Path) -> None:
+    """The picture of a photo in which nobody was found."""
+    write_image(path, read_image(photo, fitted(image_size(photo), PICTURE_SIDE)))
 
 
 def _picture(people: Sequence[Person], meshes: Tensor, faces: Tensor) -> np.ndarray:

@@ -1,8 +1,8 @@
-"""Whom to predict: people from a detector's keypoints, from boxes, from any label file, or one per bare photo."""
+"""Whom to predict: people from a detector's keypoints, from boxes, from any label file, or found in bare photos."""
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,15 +21,43 @@ from tasks.hmr.data.mocap import Mocap
 from tasks.hmr.data.records import Person
 from tasks.hmr.data.splits import Reader
 from tasks.vision.files import IMAGE_SUFFIXES, list_files, list_folders, require_path
-from tasks.vision.images import image_size
+from tasks.vision.images import ImageError, image_size
+from tasks.vision.video import VIDEO_SUFFIXES, is_video
 
 log = logging.getLogger("quartet")
 
+# The people in each of some photos. A photo that cannot be read is left out, and added to the skipped ones.
+FindPeople = Callable[[Sequence[Path], Skipped], dict[Path, list[Detection]]]
+ONE_PERSON = "Each picture without boxes is taken to be one person who fills it, which is right only for tight crops."
 
-def people_to_predict(inputs: Sequence[Path], reader: Reader, renders: Path | None) -> Photos:
+
+def split_videos(inputs: Sequence[Path]) -> tuple[list[Path], list[Path]]:
+    """The videos among the inputs, and the inputs that are for `people_to_predict`.
+
+    Labels and detections say whom to predict, so with them a video counts only if it is named itself.
+    """
+    named, in_folders, others, has_labels = [], [], [], False
+    for path in inputs:
+        if is_video(path):
+            named.append(path)
+        elif path.is_dir() and not _has_labels(path) and (videos := _videos_in(path)):
+            in_folders += videos
+            others += [path] if _photos_in(path) else []
+        else:
+            others.append(path)
+            has_labels |= path.suffix.lower() not in IMAGE_SUFFIXES and not _photos_in(path)
+    if has_labels:
+        return list(dict.fromkeys(named)), [path for path in inputs if path not in named]
+    return list(dict.fromkeys(named + in_folders)), others
+
+
+def people_to_predict(
+    inputs: Sequence[Path], reader: Reader, renders: Path | None, find: FindPeople | None = None
+) -> Photos:
     """`inputs` are photos, label or detection files, and folders of either. Given both, only those photos count.
 
-    BVH clips have no photos, so a few of their poses are rendered into the folder `renders`.
+    BVH clips have no photos, so a few of their poses are rendered into the folder `renders`. Photos that come
+    with no file go to `find`. The set is empty if it finds nobody.
     """
     photos, files = _sort_inputs(inputs, reader, renders)
     skipped = Skipped(" ".join(map(str, inputs[:3])))
@@ -43,7 +71,11 @@ def people_to_predict(inputs: Sequence[Path], reader: Reader, renders: Path | No
         if not detections.add(file, only_photo):
             labelled += reader.people_in(file, skipped, subset == "crowd")
     if not files:
-        _add_files_beside(photos, detections, whole_folders=any(path.is_dir() for path in inputs))
+        bare = _add_files_beside(photos, detections, whole_folders=any(path.is_dir() for path in inputs))
+        if bare:
+            unreadable = Skipped(skipped.source)
+            detections.add_found((find or _whole_photos)(bare, unreadable), photos)
+            unreadable.report(len(photos) - len(unreadable))
     people = labelled + detections.people(reader.options.keypoint_names)
 
     if files and photos:
@@ -57,6 +89,8 @@ def people_to_predict(inputs: Sequence[Path], reader: Reader, renders: Path | No
             )
         if without:
             log.warning(f"Nobody is listed in {len(without)} of the {len(wanted)} photos, such as {min(without)}.")
+    if not (people or files or len(skipped)):
+        return Photos([], reader.crop_size)
     return reader.photos(people, skipped)
 
 
@@ -106,6 +140,25 @@ def _photos_in(folder: Path) -> list[Path]:
     return [photo for child in list_folders(folder) for photo in _photos_in(child)]
 
 
+def _videos_in(folder: Path) -> list[Path]:
+    """The videos of a folder or, unless it holds photos, of its sub-folders."""
+    if (videos := list_files(folder, VIDEO_SUFFIXES)) or list_files(folder):
+        return videos
+    return [video for child in list_folders(folder) for video in _videos_in(child)]
+
+
+def _whole_photos(photos: Sequence[Path], unreadable: Skipped) -> dict[Path, list[Detection]]:
+    log.warning(f"{len(photos)} photos, such as {photos[0]}, have no detections. {ONE_PERSON}")
+    found = {}
+    for photo in photos:
+        try:
+            height, width = image_size(photo)
+            found[photo] = [Detection(0, np.array([0, 0, width, height], np.float32))]
+        except ImageError as error:
+            unreadable.add(photo, error.reason)
+    return found
+
+
 class _Detections:
     """Collects the people of detectors' files, and finds the photo that each is in."""
 
@@ -153,12 +206,12 @@ class _Detections:
         else:  # the checks count it as a missing photo, unless it is of none of the photos that were asked for
             self.take(detection, file.parent / str(file.stem if detection.photo is None else detection.photo), file)
 
-    def add_whole_photo(self, photo: Path) -> None:
-        try:
-            height, width = image_size(photo)
-        except UserError:  # the checks count it
-            height = width = 0
-        self.take(Detection(0, np.array([0, 0, width, height], np.float32)), photo, photo)
+    def add_found(self, found: dict[Path, list[Detection]], photos: Sequence[Path]) -> None:
+        """Take these whatever they score, and put all people in the order of the photos."""
+        for photo, own in found.items():
+            self.found += [(Person(photo, detection.id, photo.name, box=detection.box), detection) for detection in own]
+        places = {photo: place for place, photo in enumerate(photos)}
+        self.found.sort(key=lambda pair: places[pair[0].image])
 
     def people(self, keypoint_names: Sequence[str]) -> list[Person]:
         if self.unsure:
@@ -171,8 +224,8 @@ class _Detections:
         return [person for person, _ in self.found if id(person) in kept]
 
 
-def _add_files_beside(photos: Sequence[Path], detections: _Detections, whole_folders: bool) -> None:
-    """Give each photo the people of a file that is named after it, or else one person who fills it."""
+def _add_files_beside(photos: Sequence[Path], detections: _Detections, whole_folders: bool) -> list[Path]:
+    """Give each photo the people of a file that is named after it. Returns the photos that have none."""
     files_of: dict[Path | None, list[Path]] = defaultdict(list)
     by_folder: dict[Path, list[Path]] = defaultdict(list)
     for photo in photos:
@@ -193,11 +246,9 @@ def _add_files_beside(photos: Sequence[Path], detections: _Detections, whole_fol
         unused += [file for file in files if file != used]
         if used is None:
             bare.append(photo)
-            detections.add_whole_photo(photo)
     if unused:
         log.warning(
             f"Did not read {len(unused)} files beside the photos, such as {unused[0]}. "
             "If they hold labels or detections, name them in --data too."
         )
-    if bare and (unused or len(bare) < len(photos)):
-        log.warning(f"{len(bare)} photos, such as {bare[0]}, have no detections: each is taken to be one person.")
+    return bare
