@@ -7,7 +7,6 @@ They are forked from a server that has already imported torch, which saves some 
     assert "does not exist" in result.output
 """
 
-import importlib
 import json
 import multiprocessing
 import os
@@ -44,7 +43,23 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _child(argv, environment, folder, log, hooks, curves):
+def _abridge(scratch):
+    """Spare the job its curves, most rows of its pictures and most of code.zip, which are half of a short run."""
+    import common.folder
+    import common.logs
+    import tasks.depth.predict.pictures
+    import tasks.hmr.evaluation
+    import tasks.reconstruction.evaluation
+
+    common.logs.Logs.plot = lambda *_, **__: None
+    common.folder.SOURCE_ROOT = scratch
+    tasks.depth.predict.pictures.PREDICTION_ROWS = 1
+    tasks.reconstruction.evaluation.SHEET_ROWS = 1
+    sheets = tasks.hmr.evaluation.sheets
+    tasks.hmr.evaluation.sheets = lambda *args, **options: sheets(*args, **options | {"people": 2})
+
+
+def _child(argv, environment, folder, log, hooks, in_full):
     os.setsid()
     os.environ.clear()
     os.environ.update(environment)
@@ -53,8 +68,8 @@ def _child(argv, environment, folder, log, hooks, curves):
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     sys.argv = argv
-    if not curves:  # drawing them is a third of a short run's time
-        importlib.import_module("common.logs").Logs.plot = lambda *_, **__: None
+    if not in_full:
+        _abridge(log.parent)
     for hook in hooks:
         hook()
     runpy.run_path(argv[0], run_name="__main__")
@@ -63,10 +78,10 @@ def _child(argv, environment, folder, log, hooks, curves):
 class Job:
     """`ranks` processes on loopback. Each calls the `hooks` (see tests/faults.py), then runs the script.
 
-    curves.png is drawn only with `curves`.
+    Without `in_full`, there is no curves.png, pictures have a row or two, and code.zip holds only the script.
     """
 
-    def __init__(self, script, *args, ranks=1, hooks=(), env=None, cwd=None, curves=False):
+    def __init__(self, script, *args, ranks=1, hooks=(), env=None, cwd=None, in_full=False):
         self.scratch = tempfile.TemporaryDirectory()
         self.logs = [Path(self.scratch.name) / f"{rank}.log" for rank in range(ranks)]
         self.processes = []
@@ -77,7 +92,7 @@ class Job:
             place = {**group, "RANK": str(rank), "LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(ranks)}
             environment = {**os.environ, **(place if ranks > 1 else {}), **(env or {})}
             argv = [str(ROOT / script), *map(str, args)]
-            arguments = (argv, environment, cwd or self.scratch.name, log, hooks, curves)
+            arguments = (argv, environment, cwd or self.scratch.name, log, hooks, in_full)
             self.processes.append(_context.Process(target=_child, args=arguments))
             self.processes[-1].start()
         self.pids = [process.pid for process in self.processes]

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,7 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # where a test does use more, threads
 os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("QUARTET_TEST_GPUS", "")
 if Path("/sys/class/net/lo").exists():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+gc.set_threshold(50_000)  # by default, the collector goes through torch's many objects again and again
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,3 +34,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         script = getattr(item, "callspec", None) and item.callspec.params.get("script")
         item.add_marker(pytest.mark.xdist_group(f"{item.module.__name__}.{script or 'all'}"))
+    # The groups of a script take minutes each. They go first, so that no process is left to finish one alone.
+    items.sort(key=lambda item: "script" not in item.fixturenames)

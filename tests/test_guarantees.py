@@ -149,19 +149,23 @@ def test_a_run_moves_between_process_counts(script, unbroken, tmp_path):
     assert ours == pytest.approx(theirs, rel=1e-3)
 
 
-@pytest.mark.parametrize("count", [1, 5, 22])
-def test_evaluation_is_exact_on_any_number_of_ranks(script, unbroken, tmp_path, count):
-    flags = script.write_data(tmp_path / "data", count)
+def test_evaluation_is_exact_on_any_number_of_ranks(script, unbroken, tmp_path):
+    counts = {"one": 1, "few": 5, "many": 22}
+    for name, count in counts.items():
+        flags = script.write_data(tmp_path / name, count)
+    flags += ["--val_data", *(f"{name}={tmp_path / name / 'val'}" for name in counts)]
     found = []
     for ranks in (1, 2, 3):
         arguments = ("--mode", "eval", "--checkpoint", unbroken, "--output_dir", tmp_path / str(ranks))
         run(script.name, *flags, *arguments, ranks=ranks, hooks=[partial(faults.expect_world, ranks)])
-        (result,) = results(tmp_path / str(ranks)).values()
-        found.append(numbers(result))
-    assert found[0]["count"] == count
-    assert any(key.startswith("baseline/") for key in found[0])
-    assert found[1] == pytest.approx(found[0], rel=1e-9)
-    assert found[2] == pytest.approx(found[0], rel=1e-9)
+        found.append(results(tmp_path / str(ranks)))
+        assert found[-1].keys() == counts.keys()
+    for name, count in counts.items():
+        on_one, on_two, on_three = (numbers(sets[name]) for sets in found)
+        assert on_one["count"] == count
+        assert any(key.startswith("baseline/") for key in on_one)
+        assert on_two == pytest.approx(on_one, rel=1e-9)
+        assert on_three == pytest.approx(on_one, rel=1e-9)
 
 
 def test_eval_alone_repeats_the_runs_own_scores(script, unbroken, tmp_path):
@@ -351,7 +355,9 @@ def test_a_resume_accepts_moved_data_and_names_a_replaced_picture(script, tmp_pa
 
 
 def test_a_compiled_run_has_the_same_losses_and_weights_that_load(script, unbroken, tmp_path):
-    assert "traced a graph" in script.run(tmp_path, *SHORT, "--compile", hooks=[faults.compile_without_cpp]).output
+    # Depth is traced for a batch of 1 here, and for a larger one in tests/core/test_run.py.
+    flags = (*SHORT, "--compile", "--gradient_accumulation_steps", 6 if script.task == "depth" else 1)
+    assert "traced a graph" in script.run(tmp_path, *flags, hooks=[faults.compile_without_cpp]).output
     ours, theirs = ([row["loss/total"] for row in metric_rows(folder)] for folder in (tmp_path, unbroken))
     assert ours == pytest.approx(theirs, rel=1e-3)
     assert weights(tmp_path).keys() == weights(unbroken).keys()
@@ -359,7 +365,7 @@ def test_a_compiled_run_has_the_same_losses_and_weights_that_load(script, unbrok
 
 def test_a_copy_of_the_script_runs_under_its_new_name(script, tmp_path):
     copy = shutil.copy(ROOT / script.name, tmp_path / "train_mine.py")
-    run(copy, *script.flags, "--max_steps", 1, cwd=tmp_path, curves=True)
+    run(copy, *script.flags, "--max_steps", 1, cwd=tmp_path, in_full=True)
     assert (tmp_path / "runs" / "mine" / "curves.png").stat().st_size > 0
     assert step_of(list_checkpoints(tmp_path / "runs" / "mine")[-1]) == 1
     assert results(tmp_path / "runs" / "mine")

@@ -4,6 +4,7 @@ import ast
 import importlib
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 
@@ -15,6 +16,7 @@ FILES = [*ROOT.glob("*.py"), *(path for top in ("common", "tasks", "examples") f
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in FILES}
 
 
+@cache
 def imports_of(module):
     """The project's modules that one imports, anywhere in its file."""
     names = set()

@@ -138,6 +138,15 @@ def test_debug_has_no_workers_or_handlers_and_detects_anomalies(tmp_path):
     assert "[] 0 True" in output
 
 
+def test_profiling_writes_a_table_and_a_trace_and_changes_no_weight(tmp_path):
+    fork = Fork(tmp_path)
+    assert fork.resumes_exactly("--profile")
+    assert "aten::" in (tmp_path / "whole" / "profile" / "profile_0.txt").read_text()
+    assert json.loads((tmp_path / "whole" / "profile" / "profile_0.json").read_text())["traceEvents"]
+    fork.run("plain")
+    assert same_weights(tmp_path / "plain", tmp_path / "whole")
+
+
 def test_a_breakpoint_outlasts_the_watchdog_on_all_ranks(tmp_path):
     typed = "__import__('sys').stdin = __import__('io').StringIO('!__import__(\"time\").sleep(5)\\ncontinue\\n')"
     pause = f"{IN_LOOP}if step == 2 and accelerator.process_index:\n{IN_LOOP}    {typed}\n{IN_LOOP}    breakpoint()\n"

@@ -14,18 +14,15 @@ from common import Weights
 from common.checkpoints import list_checkpoints, verify
 from tests.cli import ROOT, free_port, metric_rows, results, run, wait_until
 from tests.core.forks import EXAMPLE, Fork
-from tests.depth.tiny import TINY_MODEL, write_data
+from tests.depth.tiny import write_data
 
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master_addr", "127.0.0.1"]
 
 
 @contextmanager
-def launched(launcher, folder, *args):
-    if not (folder / "data").exists():
-        write_data(folder / "data", 3)
-    data = ["--data", folder / "data" / "train", "--val_data", folder / "data" / "val", *TINY_MODEL]
-    command = [*launcher, ROOT / "train_depth.py", *data, "--output_dir", folder / "run", "--log_every", 1, *args]
+def launched(launcher, folder, *args, script=(EXAMPLE,)):
+    command = [*launcher, *script, "--output_dir", folder / "run", "--log_every", 1, *args]
     environment = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
     with (folder / "output.txt").open("a") as output:
         process = psutil.Popen(
@@ -38,6 +35,11 @@ def launched(launcher, folder, *args):
             for member in (*process.children(recursive=True), process):
                 member.kill()
         print((folder / "output.txt").read_text())
+
+
+@pytest.fixture(scope="module")
+def depth(tmp_path_factory):
+    return [ROOT / "train_depth.py", *write_data(tmp_path_factory.mktemp("data"), 3)]
 
 
 def record(folder):
@@ -54,12 +56,11 @@ def record(folder):
     ],
     ids=["accelerate-term", "accelerate-ctrl-c", "multi_gpu-term", "torchrun-ctrl-c"],
 )
-def test_a_signal_to_the_launcher_saves_and_leaves_no_process(tmp_path, launcher, ranks, number):
+def test_a_signal_to_the_launcher_saves_and_leaves_no_process(depth, tmp_path, launcher, ranks, number):
     launcher = [*launcher, free_port()] if ranks > 1 else launcher
     metrics = tmp_path / "run" / "metrics.jsonl"
-    with launched(
-        launcher, tmp_path, "--max_steps", 100000, "--save_every", 0, "--eval_every", 0, "--num_workers", 2
-    ) as process:
+    flags = ("--max_steps", 100000, "--save_every", 0, "--eval_every", 0, "--num_workers", 2)
+    with launched(launcher, tmp_path, *flags, script=depth) as process:
         wait_until(lambda: metrics.exists() and metrics.stat().st_size > 0)
         family = process.children(recursive=True)
         assert len(family) >= 3 * ranks
@@ -73,12 +74,12 @@ def test_a_signal_to_the_launcher_saves_and_leaves_no_process(tmp_path, launcher
     assert (record(tmp_path)["num_processes"], record(tmp_path)["threads"]) == (ranks, max(1, cores // ranks))
 
 
-def test_two_nodes_on_loopback_train_and_exit(tmp_path):
+def test_two_nodes_on_loopback_train_and_exit(depth, tmp_path):
     node = [*ACCELERATE, "--multi_gpu", "--num_processes", 2, "--num_machines", 2, "--num_cpu_threads_per_process", 1]
     node += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port(), "--machine_rank"]
     with (
-        launched([*node, 0], tmp_path, "--max_steps", 3) as first,
-        launched([*node, 1], tmp_path, "--max_steps", 3) as second,
+        launched([*node, 0], tmp_path, "--max_steps", 3, script=depth) as first,
+        launched([*node, 1], tmp_path, "--max_steps", 3, script=depth) as second,
     ):
         assert (first.wait(120), second.wait(120)) == (0, 0)
     assert (record(tmp_path)["num_processes"], record(tmp_path)["threads"]) == (2, 1)
@@ -87,7 +88,7 @@ def test_two_nodes_on_loopback_train_and_exit(tmp_path):
 
 def test_the_launchers_own_flags_are_honoured(tmp_path):
     asked = ["--dynamo_backend", "eager", "--gradient-accumulation-steps", 2, "--gradient_clipping", 0.5]
-    with launched([*ACCELERATE, *asked], tmp_path, "--max_steps", 2, "--batch_size", 2) as process:  # a batch of 1
+    with launched([*ACCELERATE, *asked], tmp_path, "--max_steps", 2, "--batch_size", 2) as process:
         assert process.wait(240) == 0
     weights = Weights(tmp_path / "run")
     assert [weights.options[name] for name in ("compile", "gradient_accumulation_steps", "max_grad_norm")] == [
@@ -95,7 +96,7 @@ def test_the_launchers_own_flags_are_honoured(tmp_path):
         2,
         0.5,
     ]
-    assert "backbone.conv1.weight" in weights.tensors
+    assert "0.weight" in weights.tensors
     assert metric_rows(tmp_path / "run")[-1]["skipped_steps"] == 0
 
 

@@ -49,7 +49,7 @@ FULL += ("--best_metric", "abs_rel:max", "rmse:min", "--histogram_every", 3, "--
 @pytest.fixture(scope="module")
 def finished(train, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run") / "a run; $HOME"
-    train(folder, *FULL, "--profile", curves=True)
+    train(folder, *FULL, in_full=True)
     return folder
 
 
@@ -71,8 +71,6 @@ def test_the_run_folder(finished):
     assert {"time/data", "time/forward", "time/backward", "time/optimizer", "time/evaluation", "time/save"} <= set(
         metric_rows(finished)[1]
     )
-    assert "aten::" in (finished / "profile" / "profile_0.txt").read_text()
-    assert json.loads((finished / "profile" / "profile_0.json").read_text())["traceEvents"]
     tags = EventAccumulator(str(finished / "tensorboard")).Reload().Tags()
     assert {"weights/backbone.conv1.weight", "gradients/backbone.conv1.weight"} <= set(tags["histograms"])
     assert "val" in tags["images"]
@@ -106,7 +104,7 @@ def test_the_moving_average_is_what_is_exported_and_evaluated(finished, tmp_path
 
 def test_a_finished_run_says_so_and_a_changed_option_is_refused(train, finished):
     before = (finished / "model.safetensors").read_bytes()
-    assert "finished at step 6" in train(finished, *FULL).output
+    assert "finished at step 6" in train(finished, *FULL, in_full=True).output
     assert "--learning_rate was 0.003, is now 0.5" in train(finished, *FULL, "--learning_rate", 0.5, code=2).output
     assert "its own --output_dir" in train(finished, "--mode", "eval", "--checkpoint", finished, code=2).output
     assert (finished / "model.safetensors").read_bytes() == before
