@@ -25,7 +25,7 @@ from tasks.vision.pretrained import IMAGENET_MEAN, IMAGENET_STD, WEIGHTS_FILE, r
 
 DEFAULT_DETECTOR = "facebook/detr-resnet-50"
 ANIMALS = ("bird", "cat", "dog", "horse", "sheep", "cow", "elephant", "bear", "zebra", "giraffe")  # COCO's
-DUPLICATE_IOU = 0.7
+DUPLICATE_IOU = 0.6
 STRIDE = 32  # the input's sides are multiples of this, so that no backbone drops a strip at the edge
 DETR_SIDES = {"shortest_edge": 800, "longest_edge": 1333}
 # What these families were trained on, for a folder that has no preprocessor_config.json.

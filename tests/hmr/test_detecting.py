@@ -80,7 +80,8 @@ def test_without_a_detector_a_photo_is_one_person_with_a_warning(tmp_path, messa
     monkeypatch.setitem(sys.modules, "transformers", None)
     for predictor, cause in ((load("none"), "turned off"), (Predictor.load(WEIGHTS, "cpu"), "pip install")):
         messages.clear()
-        assert len(predictor(photo, boxes=MIDDLE)) == 1 and "one person" not in messages.text  # given boxes need no detector
+        assert len(predictor(photo, boxes=MIDDLE)) == 1
+        assert "one person" not in messages.text  # given boxes need no detector
         for result in (predictor(photo), predictor(read_image(photo))):
             assert result.boxes.tolist() == [[0, 0, 80, 60]] and np.isnan(result.scores).all()
         assert cause in messages.text and messages.text.count("taken to be one person") == 1

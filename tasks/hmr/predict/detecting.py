@@ -24,7 +24,7 @@ log = logging.getLogger("quartet")
 class DetectionConfig:
     """In `predict`: whom the detector reports."""
 
-    min_score: float = 0.8
+    min_score: float = 0.7
     """People of whom it is less sure are left out."""
     min_size: int = 32
     """So are people in photos whose box has no side of so many pixels."""
