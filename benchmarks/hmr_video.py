@@ -31,7 +31,7 @@ from tasks.vision.video import encode_video
 
 RATE, SIZE = 30, (480, 854)  # of the rendered clip
 HEADING = np.radians(50)  # of the rendered person's path, from straight at the camera
-START, SPEED = (-1.3, 0.2, 6.0), 1.1  # of the pelvis, in metres and in metres a second
+START, SPEED = (-1.3, 0.0, 6.5), 1.1  # of the pelvis, in metres and in metres a second
 SKIN, SHIRT, TROUSERS, HAIR = (0.85, 0.62, 0.5), (0.7, 0.15, 0.15), (0.15, 0.2, 0.4), (0.15, 0.1, 0.08)
 
 ByFrame = dict[int, Record]

@@ -48,6 +48,12 @@ def test_people_who_meet_and_turn_back_are_kept_apart_by_their_colours(rate):
     assert any(2 * rate in hidden for hidden in behind.occlusions) and not in_front.occlusions
 
 
+def test_a_row_of_people_keeps_its_tracks_when_the_camera_jerks():
+    colours = [RED, BLUE, RED, GREEN, RED]
+    row = [(colour, lambda t, x=20 + 45 * number: x + 90 * (t > 2)) for number, colour in enumerate(colours)]
+    assert owners(track(row)) == [[0], [1], [2], [3], [4]]
+
+
 def test_a_track_outlasts_a_short_absence_only():
     walker = [(RED, lambda t: None if 1.1 < t < 2.1 else 50 + 60 * t)]
     (found,) = track(walker)

@@ -16,6 +16,7 @@ from tasks.hmr.predict.optional import scipy_module
 # Each is a deviation: how far a person's next box may be expected to lie from its forecast.
 PLACE_NOISE = 0.08  # sizes
 SWERVE, UNKNOWN_SPEED = 0.5, 1.5  # sizes a second, for a person whose velocity is known, and for a new one
+STAYING = 2.5  # deviations that it counts to stay put in the picture instead, as one does whom the camera follows
 SIZE_NOISE, GROWTH = 0.15, 0.3  # of the size's logarithm, and of its change in a second
 LOOK_NOISE, SHARED_NOISE = 0.15, 0.15  # of the distance between two looks, and more for a box within another
 NO_MATCH = 11.0  # the cost above which a box is someone else
@@ -40,6 +41,7 @@ class Track:
     covered: bool = False  # whether someone else has been in their place since then
     time: float = 0.0  # of the last box
     velocity: np.ndarray = field(default_factory=lambda: np.zeros(2))  # pixels a second
+    drift: np.ndarray = field(default_factory=lambda: np.zeros(2))  # pixels of the camera's pan since the last box
 
     @property
     def size(self) -> float:
@@ -47,16 +49,17 @@ class Track:
         return float(np.median([box[2:].max() for box in self.boxes]))
 
     def forecast(self, time: float) -> np.ndarray:
-        return self.boxes[-1] + np.pad(self.velocity, (0, 2)) * (time - self.time)
+        return self.boxes[-1] + np.append(self.drift + self.velocity * (time - self.time), [0, 0])
 
     def costs(self, time: float, boxes: np.ndarray, looks: np.ndarray, shared: np.ndarray) -> np.ndarray:
         """The negative log-likelihood of each box being this person. `shared` is how much of it lies in another."""
         waited, expected = time - self.time, self.forecast(time)
         size, sizes = expected[2:].max(), boxes[:, 2:].max(1)
         spread = PLACE_NOISE + waited * (SWERVE if len(self.frames) > 1 else UNKNOWN_SPEED)
-        distances = np.linalg.norm(_centre(boxes) - _centre(expected), axis=1) / np.maximum(size, sizes)
+        places = _centre(np.array([expected, self.boxes[-1]]))[:, None]
+        moved_on, stayed = np.linalg.norm(_centre(boxes) - places, axis=-1) / np.maximum(size, sizes) / spread
         errors = (
-            distances / spread,
+            np.minimum(moved_on, np.hypot(stayed, STAYING)),
             np.log(sizes / size) / (SIZE_NOISE + waited * GROWTH),
             np.linalg.norm(looks - self.look, axis=1) / (LOOK_NOISE + shared * SHARED_NOISE),
         )
@@ -68,7 +71,7 @@ class Track:
             waited = time - self.time
             if self.covered or (self.missed and waited > BRIEF_MISS):
                 self.occlusions.append(range(self.frames[-1] + 1, frame))
-            velocity = (_centre(box) - _centre(self.boxes[-1])) / waited
+            velocity = (_centre(box) - _centre(self.boxes[-1]) - self.drift) / waited
             share = max(1 - np.exp(-waited / VELOCITY_SECONDS), 1 / len(self.frames))
             self.velocity = self.velocity + share * (velocity - self.velocity)
             if look is not None:
@@ -77,7 +80,7 @@ class Track:
         self.frames.append(frame)
         self.boxes.append(box)
         self.scores.append(score)
-        self.time, self.missed, self.covered = time, False, False
+        self.time, self.drift, self.missed, self.covered = time, np.zeros(2), False, False
 
 
 class Tracker:
@@ -101,6 +104,9 @@ class Tracker:
             return
         looks = looks_of(pixels, boxes)
         shared = np.array([np.delete(covered_shares(box, boxes), own).max(initial=0) for own, box in enumerate(boxes)])
+        pan = self._pan(boxes, looks, shared)
+        for track in self.live:
+            track.drift += pan
         costs = np.array([track.costs(time, boxes, looks, shared) for track in self.live]).reshape(-1, len(boxes))
         pairs = zip(*self.assign(costs.clip(max=NO_MATCH)), strict=True)
         owners = {column: self.live[row] for row, column in pairs if costs[row, column] < NO_MATCH}
@@ -113,6 +119,21 @@ class Tracker:
                 self.live.append(owners[column])
             look = looks[column] if shared[column] <= SHARED else None
             owners[column].extend(frame, time, box, float(scores[column]), look)
+
+    def _pan(self, boxes: np.ndarray, looks: np.ndarray, shared: np.ndarray) -> np.ndarray:
+        """The shift in pixels that several people have in common. Each proposes the way to the box most like them."""
+        voters = [track for track in self.live if not track.missed]
+        shifts = [np.zeros(2)]
+        for track in voters:
+            shifts.append(_centre(boxes[np.argmax(looks @ track.look)]) - _centre(track.forecast(self.time)))
+        totals = np.full(len(shifts), NO_MATCH)  # a pan must explain more than one person
+        totals[0] = 0
+        for number, shift in enumerate(shifts):
+            steadied = boxes - np.append(shift, [0, 0])
+            totals[number] += sum(
+                track.costs(self.time, steadied, looks, shared).min(initial=NO_MATCH) for track in voters
+            )
+        return shifts[totals.argmin()]
 
     def lasting(self) -> list[Track]:
         """The tracks less the flickers, in the order in which they begin."""
