@@ -1,7 +1,7 @@
 """Tests of the data against itself. Inverted poses and wrong units would otherwise train without complaint."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ from tasks.depth.data.places import Places, every_frame, has_depth, poses_of
 from tasks.depth.data.records import Frame, Scene
 from tasks.depth.data.source_views import SourcePicker
 from tasks.depth.data.views import Size, intrinsics_at, load_depth, load_image
-from tasks.depth.geometry.cameras import invert, rigid, shrunk
+from tasks.depth.geometry.cameras import invert, shrunk
 from tasks.depth.geometry.warping import pixel_rays, warp
 
 log = logging.getLogger("quartet")
@@ -80,12 +80,17 @@ class _Pair:
     def warped(self, image: Tensor, depth: Tensor, pose: np.ndarray) -> tuple[Tensor, Tensor]:
         return warp(image, depth, self.rays, self.cameras[1], torch.from_numpy(pose)[None])
 
-    def error(self, pose: np.ndarray, scale: float = 1.0) -> float:
-        """Mean colour error after warping with the true depth. A pose under which little overlaps gets 1."""
-        seen, visible = self.warped(self.images[1], self.depth, rigid(pose[:3, :3], pose[:3, 3] * scale))
+    def errors(self, pose: np.ndarray, scales: Sequence[float] = (1.0,)) -> list[float]:
+        """Mean colour error after warping with the true depth, for each factor on the translation.
+
+        A pose under which little overlaps gets 1.
+        """
+        # A longer translation looks like a smaller scene, so one warp serves all the factors.
+        seen, visible = self.warped(self.images[1], self.depth / torch.tensor(scales)[:, None, None], pose)
         valid = visible & (self.depth > 0)
-        error = (seen[:, :, 0] - self.images[0]).abs().mean(1, keepdim=True)[valid]
-        return float(error.mean()) if valid.sum() > LEAST_OVERLAP * (self.depth > 0).sum() else 1.0
+        error = (seen - self.images[0][:, :, None]).abs().mean(1).where(valid, 0)
+        sums, counts = error[0].sum((1, 2)), valid[0].sum((1, 2))
+        return (sums / counts).where(counts > LEAST_OVERLAP * (self.depth > 0).sum(), 1).tolist()
 
 
 def _pairs(scenes: list[Scene], count: int, labelled: bool) -> Iterator[_Pair]:
@@ -115,8 +120,8 @@ def warp_errors(scenes: list[Scene]) -> dict[str | float, float]:
     rows = []
     for pair in _pairs(scenes, WARP_PAIRS, labelled=True):
         poses = {"given": pair.pose, "identity": np.eye(4), "inverted": pair.inverted_pose}
-        row: dict[str | float, float] = {name: pair.error(pose) for name, pose in poses.items()}
-        rows.append(row | {scale: pair.error(pair.pose, scale) for scale in SCALES})
+        row: dict[str | float, float] = {name: pair.errors(pose)[0] for name, pose in poses.items()}
+        rows.append(row | dict(zip(SCALES, pair.errors(pair.pose, SCALES), strict=True)))
     if not rows:
         return {}
     return {key: float(np.median([row[key] for row in rows])) for key in rows[0]}
