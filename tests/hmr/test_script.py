@@ -172,6 +172,7 @@ def test_a_run_outlives_the_place_of_its_body_and_backbone(smpl_folder, tmp_path
     ResNetModel(config).save_pretrained(tmp_path / "encoder")
     first, moved = shutil.copy(smpl_folder / "SMPL_NEUTRAL.npz", tmp_path / "smpl.npz"), tmp_path / "renamed.npz"
     backbone = ("--model.backbone", tmp_path / "encoder", "--backbone_weights", "auto", "--model.freeze_backbone")
+    backbone += ("--finder.model", "none")
     command = (
         *write_data(tmp_path, 1),
         *backbone,
