@@ -1,13 +1,14 @@
-"""An articulated 3D animal from masked video or photos, after MagicPony (CVPR 2023) and 3D-Fauna (CVPR 2024).
+"""An articulated 3D animal from video or photos, after MagicPony (CVPR 2023) and 3D-Fauna (CVPR 2024).
 
 One frame gives a posed, coloured mesh. Training renders it and compares it with the frame's mask, colours and frozen
-features. No keypoints, cameras or 3D shapes are given. docs/reconstruction.md has the data layouts and the method.
+features. No keypoints, cameras or 3D shapes are given, and missing masks are found. See docs/reconstruction.md.
 
     accelerate launch train_reconstruction.py                          # generated demo data
+    accelerate launch train_reconstruction.py --data clip.mp4          # or bare frames
     accelerate launch train_reconstruction.py --data DAVIS/JPEGImages/480p/camel --keypoints BADJA/joint_annotations
-    python train_reconstruction.py --mode check --data my_video        # my_video/frames and my_video/masks
+    python train_reconstruction.py --mode check --data clip.mp4 --clips.click 410 220    # another animal
     python train_reconstruction.py --mode eval --checkpoint runs/reconstruction --refine_steps 40
-    python train_reconstruction.py --mode predict --checkpoint runs/reconstruction --data new_video
+    python train_reconstruction.py --mode predict --checkpoint runs/reconstruction --data other.mp4
 """
 
 import logging
@@ -49,13 +50,15 @@ from tasks.reconstruction.data.dataset import ClipConfig, Windows, all_frames, f
 from tasks.reconstruction.data.demo import demo_data
 from tasks.reconstruction.data.facts import Facts, load_feature_network, prepare_validation, settle_facts, stored_space
 from tasks.reconstruction.data.facts import add_features as add_features
+from tasks.reconstruction.data.footage.options import MaskConfig
 from tasks.reconstruction.data.splits import ClipSet, Reader
-from tasks.reconstruction.evaluation import Refiner, draw, loss_batches, score_clip
-from tasks.reconstruction.model.config import PAPER_MODEL, ModelConfig
+from tasks.reconstruction.evaluation import Refiner, draw, loss_batches, result_of, score_clip
+from tasks.reconstruction.model.config import ModelConfig
 from tasks.reconstruction.model.discriminator import MaskDiscriminator, make_discriminator, real_and_fake
 from tasks.reconstruction.model.network import AnimalModel
-from tasks.reconstruction.model.stages import PAPER_STAGES, Stage, Stages, aux_steps, stage_at, validation_stage
+from tasks.reconstruction.model.stages import Stage, Stages, aux_steps, stage_at, validation_stage
 from tasks.reconstruction.options import require_weights, validate_options
+from tasks.reconstruction.paper import PAPER
 from tasks.reconstruction.predict.export import write_predictions
 from tasks.reconstruction.predict.inference import Reconstructor
 from tasks.reconstruction.predict.predictor import PredictConfig, Predictor, make_model
@@ -118,7 +121,7 @@ LossWeights = LossConfig  # its name in release 1.0.0
 @dataclass
 class Config(BaseConfig):
     task = "reconstruction"
-    free_options = (*BaseConfig.free_options, "keypoints", "refine_steps", "fps")
+    free_options = (*BaseConfig.free_options, "keypoints", "refine_steps", "fps", "warn_unlike")
     data_options = ("clips", "keypoints", "aux_data")
     input_options = (*BaseConfig.input_options, "aux_data")
 
@@ -134,6 +137,7 @@ class Config(BaseConfig):
 
     model: ModelConfig = field(default_factory=ModelConfig)
     clips: ClipConfig = field(default_factory=ClipConfig)
+    masks: MaskConfig = field(default_factory=MaskConfig)
     stages: Stages = field(default_factory=Stages)
     loss: LossConfig = field(default_factory=LossConfig)
     published_losses: bool = False
@@ -145,7 +149,7 @@ class Config(BaseConfig):
     feature_size: int = 224
     """Side of the crop that feature targets are computed from, in pixels."""
     aux_data: tuple[Path, ...] = ()
-    """Still photos with masks. Their losses are added to each step's, and logged under aux/."""
+    """Still photos. Their losses are added to each step's, and logged under aux/."""
     aux_batch_size: int | None = None
     """Photos per update. Default: batch_size."""
     real_masks: tuple[Literal["input_view", "true"], ...] = ("input_view",)
@@ -155,7 +159,9 @@ class Config(BaseConfig):
     refine_steps: int = 0
     """In `eval` and `predict`: also fit each frame's pose to its mask for so many steps, scored as refined/."""
     fps: float = 24.0
-    """Frames per second of the exported animation."""
+    """Frames per second of the exported animation. A video file keeps its own."""
+    warn_unlike: bool = True
+    """In `predict`, warn of an animal whose features are unlike those trained on. That loads their network."""
 
     def validate(self) -> None:
         super().validate()
@@ -167,23 +173,7 @@ class Config(BaseConfig):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {"max_steps": 1200, "model": {"backbone": "tiny", "backbone_stages": 2}, "backbone_lr_scale": 1.0},
-    "paper": {  # 3D-Fauna. docs/reconstruction.md compares it with the paper, row by row
-        "model": PAPER_MODEL,
-        "stages": PAPER_STAGES,
-        "loss": losses.PAPER_WEIGHTS,
-        "published_losses": True,
-        "clips": {"window": 1, "color_jitter": 0.0},
-        "max_steps": 900_000,
-        "batch_size": 6,
-        "learning_rate": 1e-4,
-        "field_lr_scale": 10.0,
-        "schedule": "constant",
-        "warmup": 0.0,
-        "max_grad_norm": 0.0,
-        "val_samples": 8000,
-        "eval_every": 10_000,
-        "save_every": 5000,
-    },
+    "paper": PAPER,  # 3D-Fauna's networks, losses and schedule
 }
 
 # ---- Data ----
@@ -192,7 +182,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def load_data(cfg: Config, device: str) -> tuple[list[Windows], list[Windows], dict[str, ClipSet], Facts]:
     """A training set per species, the same for --aux_data, the validation sets, and the facts for the weights file."""
-    reader = Reader(cfg.clips, cfg.keypoints, crop=cfg.model.crop, lazy=True)
+    reader = Reader.of(cfg, device)  # footage without masks gets them here, once
     clips, val_sets = reader.split(cfg.data or [demo_data()], cfg.val_paths)
     photos = [] if cfg.overfit else reader.photos(cfg.aux_data)
     facts, space = settle_facts(cfg, clips, photos, device)  # the species, the kind of viewpoint and the features' PCA
@@ -269,7 +259,7 @@ def evaluate(model: AnimalModel, data: ClipSet, cfg: Config, accelerator: Accele
 
     ranks.on_all(score_own_share)  # a bad file on one rank stops them all
     leave_if_stopped()
-    return totals.result(data.describe_protocol(cfg.model.sees_mask))
+    return result_of(totals, data, cfg.model.sees_mask)
 
 
 def review(run: Run, val_sets: dict[str, ClipSet], cfg: Config) -> None:
@@ -370,7 +360,7 @@ def load_model(cfg: Config, accelerator: Accelerator) -> tuple[AnimalModel, Weig
 
 def evaluate_checkpoint(cfg: Config, accelerator: Accelerator) -> None:
     model, weights = load_model(cfg, accelerator)
-    reader = Reader(cfg.clips, cfg.keypoints, crop=cfg.model.crop, lazy=True)
+    reader = Reader.of(cfg, accelerator.device)
     val_sets = reader.validation(cfg.val_paths) if cfg.val_data else reader.split(cfg.data or [demo_data()], {})[1]
     space = stored_space(weights.facts, cfg, str(accelerator.device), model.feature_network)
     prepare_validation(val_sets, cfg, weights.facts, space)
@@ -388,10 +378,9 @@ def predict(cfg: Config, accelerator: Accelerator) -> None:
 
 
 def check(cfg: Config, accelerator: Accelerator) -> None:
-    paths = {f"data_{i}": path for i, path in enumerate([*(cfg.data or [demo_data()]), *cfg.aux_data], start=1)}
-    for name, path in (paths | cfg.val_paths).items():
-        clips = replace(cfg.clips, object_id=None, stills=True) if path in cfg.aux_data else cfg.clips
-        save_pictures(cfg.folder, {name: Reader(clips, cfg.keypoints, crop=cfg.model.crop).inspect(path)})
+    reader = Reader.of(cfg, accelerator.device)
+    for name, sheet in reader.sheets(cfg.data or [demo_data()], cfg.aux_data, cfg.val_paths):
+        save_pictures(cfg.folder, {name: sheet})
     log.info(f"Pictures: {cfg.folder / 'pictures'}")
 
 

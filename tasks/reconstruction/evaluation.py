@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from common import heartbeat, stop_wanted
+from common import Totals, heartbeat, stop_wanted
 from tasks.reconstruction import metrics
 from tasks.reconstruction.batch import Batch
+from tasks.reconstruction.data.clip_sets import ClipSet, mask_caveat
 from tasks.reconstruction.data.dataset import as_batch
 from tasks.reconstruction.data.formats.keypoints import crop_keypoints, video_name
-from tasks.reconstruction.data.records import Clip
-from tasks.reconstruction.data.splits import ClipSet
+from tasks.reconstruction.data.records import Clip, Frame
 from tasks.reconstruction.geometry.rendering import to_camera
 from tasks.reconstruction.metrics import SCORE_SIZE
 from tasks.reconstruction.model.network import AnimalModel
@@ -53,6 +55,11 @@ def draw(model: AnimalModel, sets: dict[str, ClipSet], accelerator: Accelerator)
     return sheets
 
 
+def result_of(totals: Totals, data: ClipSet, sees_mask: bool) -> dict[str, Any]:
+    """A set's entry in results.json. Its `caveat` is printed beside the scores. Every rank must call it."""
+    return totals.result(data.describe_protocol(sees_mask)) | {"caveat": mask_caveat(sees_mask)}
+
+
 def score_clip(reconstructor: Reconstructor, data: ClipSet, clip: Clip, refine: Refiner | None) -> Iterator[Scores]:
     """Every score that the clip has labels for. Those after refinement, and on its training frames, have a prefix."""
     if not (readable := data.readable(clip.frames)):
@@ -67,8 +74,20 @@ def score_clip(reconstructor: Reconstructor, data: ClipSet, clip: Clip, refine: 
     if len(frames := data.readable(data.keypoint_frames(clip))) > 1:
         keypoints = crop_keypoints(video_name(clip, data.annotations), frames, data.annotations, SCORE_SIZE)
         screen = reconstructor(frames, result.shape).screen(slice(None), SCORE_SIZE)
-        yield {"pck": keypoints.transfer(screen.cpu(), result.shape.faces.cpu(), SCORE_SIZE)}
-        yield {"baseline/pck": keypoints.stay_put()}
+        guesses = keypoints.carried(screen.cpu(), result.shape.faces.cpu(), SCORE_SIZE)
+        for name, pairs in pck_pairs(data, clip, frames).items():
+            chosen = replace(keypoints, pairs=pairs)
+            yield {name: chosen.score(guesses), f"baseline/{name}": chosen.stay_put()}
+
+
+def pck_pairs(data: ClipSet, clip: Clip, frames: list[Frame]) -> dict[str, Tensor | None]:
+    """For each kind of PCK, the pairs [source, target] of the annotated frames that it counts."""
+    if not data.earlier:  # no video of the set was trained on in part
+        return {"pck": None}
+    last_trained, first_held_out = data.parting(clip)
+    numbers = torch.tensor([frame.number for frame in frames])
+    trained, held_out = numbers <= last_trained, numbers >= first_held_out
+    return {"pck": None, "pck_held_out": held_out[:, None] & held_out, "pck_to_held_out": trained[:, None] & held_out}
 
 
 def mask_scores(reconstructor: Reconstructor, results: dict[str, Reconstruction]) -> Iterator[dict[str, Tensor]]:

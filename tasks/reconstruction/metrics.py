@@ -39,20 +39,26 @@ class Keypoints:
     points: Tensor  # [A, K, 2]
     visible: Tensor  # [A, K]
     tolerance: Tensor  # [A]
+    pairs: Tensor | None = None  # bool [source, target]: those to score, if not all
 
     def score(self, guesses: Tensor) -> Tensor:
         """Whether each guess [source, target, K, 2] is close enough, for all ordered pairs that both show the point."""
         hit = (guesses - self.points).norm(dim=-1) <= self.tolerance[:, None]
         pairs = ~torch.eye(len(self.points), dtype=torch.bool, device=hit.device)
+        if self.pairs is not None:
+            pairs &= self.pairs
         return hit[pairs[..., None] & self.visible[:, None] & self.visible]
 
     def transfer(self, screen: Tensor, faces: Tensor, size: int) -> Tensor:
+        return self.score(self.carried(screen, faces, size))
+
+    def carried(self, screen: Tensor, faces: Tensor, size: int) -> Tensor:
         """Tie each keypoint to the nearest visible vertex of `screen` [A, V, 3], and follow it to the other frames."""
         fragments = rasterize(screen, faces, (size, size))
         hidden = torch.ones(screen.shape[:2], dtype=torch.bool, device=screen.device)
         hidden[fragments.image[:, None], fragments.corners] = False
         nearest = torch.cdist(self.points, screen[..., :2]).masked_fill(hidden[:, None], math.inf).argmin(-1)
-        return self.score(screen[:, nearest, :2].transpose(0, 1))
+        return screen[:, nearest, :2].transpose(0, 1)
 
     def stay_put(self) -> Tensor:
         """The baseline: each keypoint keeps its place in the crop."""

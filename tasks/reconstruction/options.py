@@ -10,17 +10,23 @@ from typing import Any
 
 from common import UserError, divisible_batch
 from tasks.reconstruction.data.extractors import Extractor, kind_without_files
+from tasks.reconstruction.data.footage.options import choice_of
 from tasks.vision.dino import DINO_WEIGHTS, V1_WEIGHTS
 from tasks.vision.pretrained import require_backbone
 
 DINOS = {"dino": V1_WEIGHTS, "dinov2": DINO_WEIGHTS}
 FEATURE_FILE = re.compile(r"[_.-]feat\d+\.", re.IGNORECASE)
 GLANCED_FILES = 2000
+MAX_GAP = 0.4  # half of what is not held out
 
 
 def validate_options(cfg: Any) -> None:
     """Refuse the values of the script's Config that cannot work."""
     cfg.model.validate()
+    cfg.masks.validate()
+    choice_of(cfg.clips)
+    if not 0 <= cfg.clips.held_out_gap <= MAX_GAP:
+        raise UserError(f"--clips.held_out_gap is a share of each video, from 0 to {MAX_GAP}.")
     for minimum, group, names in (
         (0, "loss.", vars(cfg.loss)),
         (0, "stages.", vars(cfg.stages)),

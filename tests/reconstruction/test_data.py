@@ -120,8 +120,8 @@ def test_no_usable_masks_is_an_error(tmp_path):
     with pytest.raises(UserError, match="2 x empty mask"):
         read(tmp_path)
     shutil.rmtree(tmp_path / "masks")
-    with pytest.raises(UserError, match="frames but no masks"):
-        read(tmp_path)
+    with pytest.raises(UserError, match="frames but no masks"):  # which sends the Reader to find some
+        with_masks(find_clips(tmp_path), tmp_path, None)
 
 
 def test_davis_from_its_root_or_one_sequence(tmp_path):

@@ -115,7 +115,7 @@ def test_a_second_start_makes_as_many_frames_whatever_the_sets_size(tmp_path, mo
     monkeypatch.setattr(features, "FEW_FRAMES", 0)
     for name in ("PCA_FRAMES", "PROBED_FRAMES"):
         monkeypatch.setattr(features, name, 2)
-    monkeypatch.setattr("tasks.reconstruction.data.splits.LOSS_WINDOWS", 2)
+    monkeypatch.setattr("tasks.reconstruction.data.clip_sets.LOSS_WINDOWS", 2)
     cfg, made, counts = Config(val_samples=3), count_calls(monkeypatch, index, "_frame"), []
     for size in (4, 12):
         for folder in ("train/cow/a", "val/cow/b", "few_shot_web/yak/train", "few_shot_web/yak/val"):

@@ -119,9 +119,10 @@ def test_the_khronos_validator_accepts_the_file(home):
     assert report["info"]["hasSkins"] and report["info"]["hasMorphTargets"] and report["info"]["animationCount"] == 1
 
 
-def test_predict_finds_the_animal_in_a_frame_without_a_mask(home, tmp_path):
+def test_predict_can_guess_a_missing_mask_from_its_own_features(home, tmp_path):
     shutil.copy(home / "walk/frames/9.png", tmp_path)
-    assert "no mask" in predict(home, "--data", tmp_path / "9.png", "--output_dir", tmp_path / "out").output
+    flags = ("--data", tmp_path / "9.png", "--masks.guess", "--output_dir", tmp_path / "out")
+    assert "no mask" in predict(home, *flags).output
     ours, truth = (np.array(Image.open(path)) > 0 for path in (tmp_path / "out/9_mask.png", home / "walk/masks/9.png"))
     assert (ours & truth).sum() / (ours | truth).sum() > 0.6 and (tmp_path / "out/9.glb").exists()
 
@@ -214,7 +215,7 @@ def test_the_manuals_snippet_and_arrays_agree_with_predict(home, tmp_path, monke
     def arrays(pattern):
         return np.stack([Image.open(tmp_path / pattern.format(i)) for i in range(10)])
 
-    predictor = Predictor.load("runs/reconstruction", "cpu")
+    predictor = Predictor.load("runs/reconstruction", "cpu", masks={"guess": True})
     for result in (names["result"], predictor(arrays("my_input/frames/{}.png"), arrays("my_input/masks/{}.png"))):
         assert np.array_equal(result.masks, arrays("out/{}_mask.png") > 0) and not result.guessed.any()
     screen = project(torch.tensor(result.vertices[8:9]), torch.tensor(result.intrinsics[8]))

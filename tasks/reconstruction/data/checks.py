@@ -9,6 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+from PIL import Image, ImageDraw
 
 from common import Skipped, UserError, spread
 from tasks.reconstruction.data.dataset import all_frames, by_species, flow_in_pixels, load_crop
@@ -21,6 +22,7 @@ from tasks.reconstruction.data.records import Clip, Frame, read_mask
 from tasks.reconstruction.data.sequences import having
 from tasks.reconstruction.metrics import Keypoints
 from tasks.vision.images import picture_grid
+from tasks.vision.video import fitted
 
 log = logging.getLogger("quartet")
 
@@ -30,6 +32,7 @@ MIN_CROP = 48  # pixels; a leg is then about two wide
 FLOW_PAIRS = 8  # of frames, on which the flow's direction is tested
 FLOW_MARGIN = 0.05  # a share of the animal's pixels
 BACKGROUND_BRIGHTNESS, UNKNOWN_COLOR, KEYPOINT_COLOR = 0.35, (0.2, 0.3, 0.6), (0, 1, 0)
+OUTLINED_FRAMES, OUTLINED_COLUMNS, OUTLINED_SIZE, OUTLINE_COLOR = 20, 4, 400, (255, 0, 255)
 
 
 def describe(clips: list[Clip]) -> str:
@@ -111,6 +114,22 @@ def inspect_clips(clips: list[Clip], annotations: Annotations, source: Path) -> 
         else:
             rows.append(labelled_row(evenly(clip.frames, SHOWN_FRAMES)))
     return picture_grid(rows)
+
+
+def outlined_frames(clips: list[Clip]) -> np.ndarray:
+    """Whole frames with their names and their masks' outlines, which show whether the right animal is followed."""
+    from scipy import ndimage
+
+    tiles = []
+    for frame in evenly(all_frames(clips), OUTLINED_FRAMES):
+        height, width = fitted(frame.size(), OUTLINED_SIZE)
+        pixels = np.array(Image.fromarray(frame.read_image()).resize((width, height)))
+        mask = np.asarray(Image.fromarray(read_mask(frame)[0]).resize((width, height)))
+        pixels[ndimage.binary_dilation(mask) & ~mask] = OUTLINE_COLOR
+        tile = Image.fromarray(pixels)
+        ImageDraw.Draw(tile).text((3, 1), frame.stem, "white", stroke_width=1, stroke_fill="black")
+        tiles.append(np.asarray(tile))
+    return picture_grid([tiles[first : first + OUTLINED_COLUMNS] for first in range(0, len(tiles), OUTLINED_COLUMNS)])
 
 
 def _report_species(species: str, clips: list[Clip], annotations: Annotations, skipped: Skipped) -> None:

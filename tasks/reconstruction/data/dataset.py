@@ -23,7 +23,7 @@ from tasks.reconstruction.data.sequences import having, joined, locate
 
 log = logging.getLogger("quartet")
 Arrays = dict[str, np.ndarray]
-Earlier = dict[Frame, Sequence[Frame]]  # a held-out tail's first frame -> the frames before it
+Earlier = dict[Frame, Sequence[Frame]]  # a held-out tail's first frame -> the training frames before it
 
 HELD_OUT_SHARE = 0.2
 MIN_VIDEOS = 5  # with fewer, a fifth is no whole video, so each gives its end instead
@@ -65,14 +65,24 @@ class ClipConfig:
     """Take the split from lists such as val.txt or DAVIS's ImageSets, and from folders named training and testing."""
     check_images: bool = added(False, before=True)
     """Decode every image for the index, also in a set of over 2,000 frames, and leave the damaged ones out."""
+    held_out_gap: float = added(0.05, before=0.0)
+    """Share of a video that is not trained on, just before its held-out end, whose frames are near copies of those."""
+    click: tuple[float, ...] = ()
+    """X Y of one or more points on the animal, in a clip without masks. Default: the detector's largest animal."""
+    box: tuple[float, float, float, float] | None = None
+    """LEFT TOP RIGHT BOTTOM of the animal in pixels, in place of a click or with it."""
+    prompt_frame: int | None = None
+    """The frame that the click or the box is in, counted from 0. Default: the first."""
 
 
 def trim(clips: list[Clip], cfg: ClipConfig) -> list[Clip]:
-    """Apply the options that shorten videos or leave them out."""
+    """Apply the options that shorten videos or leave them out. A video file is trimmed when it is decoded."""
     kept = []
     for clip in clips:
         frames = clip.frames[cfg.skip_first : max(0, len(clip.frames) - cfg.skip_last)][: cfg.max_frames]
-        if clip.stills or cfg.stills:
+        if clip.video and not clip.frames:
+            kept.append(clip)
+        elif clip.stills or cfg.stills:
             kept.append(replace(clip, stills=True))
         elif len(frames) >= cfg.min_frames:
             kept.append(replace(clip, frames=frames))
@@ -94,11 +104,11 @@ def all_frames(clips: Iterable[Clip]) -> Sequence[Frame]:
     return joined(clip.frames for clip in clips)
 
 
-def hold_out(clips: list[Clip], held_out_stills: int) -> tuple[list[Clip], list[Clip], Earlier, str]:
-    """Training clips, validation clips, the frames before each held-out tail (by its first), and the rule in words.
+def hold_out(clips: list[Clip], held_out_stills: int, gap: float = 0) -> tuple[list[Clip], list[Clip], Earlier, str]:
+    """Training clips, validation clips, each held-out tail's training frames (by its first), and the rule in words.
 
-    Neighbouring frames are near copies of each other, so whole videos or their ends are held out. An end follows the
-    training frames without a gap, so its first frames are such copies.
+    Neighbouring frames are near copies of each other, so whole videos or their ends are held out. Before an end, the
+    share `gap` of the video is in neither part.
     """
     train: list[Clip] = []
     val: list[Clip] = []
@@ -128,7 +138,9 @@ def hold_out(clips: list[Clip], held_out_stills: int) -> tuple[list[Clip], list[
                 count = round(HELD_OUT_SHARE * len(clip.frames))
                 if clip.stills:
                     count = 0 if clip.back_views else min(count, held_out_stills)
-                train.append(replace(clip, frames=clip.frames[: len(clip.frames) - count]))
+                before = len(clip.frames) - count
+                unused = 0 if clip.stills or not count else min(int(gap * len(clip.frames) + 0.5), before // 2)
+                train.append(replace(clip, frames=clip.frames[: before - unused]))
                 if not count:
                     continue
                 val.append(replace(clip, frames=clip.frames[-count:]))
@@ -136,7 +148,8 @@ def hold_out(clips: list[Clip], held_out_stills: int) -> tuple[list[Clip], list[
                     rules.add("each species' last photos")
                 else:
                     earlier[clip.frames[-count]] = train[-1].frames
-                    rules.add("the last 20% of each video, with no gap before it")
+                    between = f"a gap of {100 * gap:g}%" if unused else "no gap"
+                    rules.add(f"the last 20% of each video, with {between} before it")
     if not train and listed:
         raise UserError(
             "The split lists leave none of the data to train on. Add some that they list for training, "

@@ -7,12 +7,12 @@ from typing import Any
 
 from common import BaseConfig, UserError
 from common.weights import read_header
+from tasks.reconstruction.data.clip_sets import ClipSet
 from tasks.reconstruction.data.dataset import all_frames, by_species
 from tasks.reconstruction.data.extractors import Extractor, FeatureNetwork, choose_kind
 from tasks.reconstruction.data.features import FeatureSpace
 from tasks.reconstruction.data.records import Clip
 from tasks.reconstruction.data.sequences import having
-from tasks.reconstruction.data.splits import ClipSet
 from tasks.vision.backbones import backbone_facts
 from tasks.vision.dino import FROZEN_DINOS
 

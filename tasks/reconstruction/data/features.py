@@ -39,6 +39,8 @@ RIDGE = 1e-4  # of the guess at the mask
 GUESS_ROUNDS = 3  # each looks more closely
 FEW_FRAMES = 512  # whose targets take seconds without a network, so that a fault in them is found before step 1
 PROBED_FRAMES = 64  # by which a start tells that the targets are there
+ALONG, ACROSS, ACROSS_RESNET = 3.0, 0.3, 0.15  # the mean squares that make a `distance` of 1
+REACHED = 0.9  # the share of the training frames that lie within a space's `reach`
 
 
 @dataclass
@@ -49,13 +51,15 @@ class FeatureSpace:
     mean: Tensor  # [C]
     basis: Tensor  # [channels, C], scaled so that the targets' mean square is 1
     foreground: Tensor  # [C + 1], a linear guess at the mask, for frames that have none
+    reach: float = 0.0  # the `distance` of most training frames; 0 in weights that do not have it
 
     @classmethod
     def fit(cls, extractor: Extractor, frames: Sequence[Frame]) -> "FeatureSpace":
         frames = [frame for frame in evenly(frames, PCA_FRAMES) if _decodes(frame)] or frames[:1]
 
         def write(folder: Path) -> None:
-            points = torch.cat([extractor(frame).flatten(1).T for frame in _progress(frames)])
+            maps = [extractor(frame) for frame in _progress(frames)]
+            points = torch.cat([raw.flatten(1).T for raw in maps])
             inside, known = torch.cat([_small_masks(frame) for frame in frames], 1)
             animal = points[inside >= FILLED * inside.max()].double()
             variances, axes = torch.linalg.eigh(animal.T.cov(correction=0))
@@ -64,25 +68,39 @@ class FeatureSpace:
             ridge = RIDGE * len(rows) * torch.eye(rows.shape[1])
             foreground = torch.linalg.solve(rows.T @ rows + ridge, rows.T @ inside.double())
             space = cls(extractor, animal.mean(0).float(), basis.float(), foreground.float())
+            distances = [space.distance(mean_on_animal(*pair)) for pair in zip(maps, frames, strict=True)]
+            space.reach = round(float(np.quantile(distances, REACHED, method="higher")), 4)
             (folder / "space.json").write_text(json.dumps(space.to_json()))
 
         stamps = [(_inputs_checksum(frame), frame.image.stat().st_mtime_ns) for frame in frames]
-        name = _digest(extractor.settings, extractor.weights_stamp(), stamps)
+        name = _digest(extractor.settings, extractor.weights_stamp(), stamps, REACHED)
         folder = cached_folder(f"reconstruction/pca-{name}", write)
         saved = json.loads((folder / "space.json").read_text())
         return replace(cls.from_json(saved, extractor.device), extractor=extractor)  # which may hold its network by now
 
     def to_json(self) -> dict[str, Any]:
         tensors = {name: getattr(self, name).tolist() for name in ("mean", "basis", "foreground")}
-        return {"extractor": self.extractor.settings, **tensors}
+        return {"extractor": self.extractor.settings, **tensors} | ({"reach": self.reach} if self.reach else {})
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], device: str) -> "FeatureSpace":
-        tensors = (torch.tensor(saved[name]) for name in ("mean", "basis", "foreground"))
-        return cls(Extractor(**saved["extractor"], device=device), *tensors)
+        mean, basis, foreground = (torch.tensor(saved[name]) for name in ("mean", "basis", "foreground"))
+        return cls(Extractor(**saved["extractor"], device=device), mean, basis, foreground, saved.get("reach", 0.0))
 
     def __len__(self) -> int:
         return len(self.basis)
+
+    def distance(self, feature: Tensor) -> float:
+        """How far an animal's mean raw feature [C] is from the training animals'. Theirs is usually below 1.
+
+        The PCA's axes hold the differences among those animals and their parts. So their means lie near its centre
+        along the axes, and hardly away from it across them.
+        """
+        offset = feature - self.mean
+        along = (self.basis @ offset).square().mean()
+        across = (offset * self.basis[0].norm()).square().sum() / len(self) - along  # all axes have the same length
+        limit = ACROSS_RESNET if self.extractor.kind == "resnet" else ACROSS
+        return float(torch.maximum(along / ALONG, across / limit).sqrt())
 
     def describe(self, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
         """The frame's targets, float16 [channels, MAP_SIZE, MAP_SIZE], and their mean and spread on the animal."""
@@ -90,7 +108,7 @@ class FeatureSpace:
         if len(raw) != len(self.mean):
             raise UserError(f"{frame.features} has {len(raw)} channels, but others have {len(self.mean)}.")
         target = (raw.flatten(1).T - self.mean) @ self.basis.T
-        weights = F.normalize(_small_masks(frame)[0] ** 4, p=1, dim=0)  # so that cells on the outline hardly count
+        weights = _cell_weights(frame)
         mean = weights @ target
         descriptor = torch.cat([mean, (weights @ (target - mean).square()).sqrt() / 2])
         return target.T.view(-1, MAP_SIZE, MAP_SIZE).numpy().astype(np.float16), descriptor.numpy()
@@ -227,6 +245,15 @@ def _decodes(frame: Frame) -> bool:
         frame.require_image()
         return True
     return False
+
+
+def mean_on_animal(raw: Tensor, frame: Frame) -> Tensor:
+    """[C] of a frame's raw features [C, MAP_SIZE, MAP_SIZE]."""
+    return raw.flatten(1) @ _cell_weights(frame)
+
+
+def _cell_weights(frame: Frame) -> Tensor:
+    return F.normalize(_small_masks(frame)[0] ** 4, p=1, dim=0)  # so that cells on the outline hardly count
 
 
 def _small_masks(frame: Frame) -> Tensor:

@@ -75,7 +75,7 @@ class Frame:
     background: Path | None = None
     object_id: int | None = None  # these two are filled in once the mask has been read
     box: Box = Box(0, 0, 0)
-    guessed: bool = False  # the mask is a model's guess
+    guessed: bool = False  # the mask is a model's, and not the data's own
     # A frame that is given from Python holds its arrays, and `image` only names it.
     pixels: np.ndarray | None = field(default=None, compare=False, repr=False)  # uint8 [H, W, 3]
     labels: Mask | None = field(default=None, compare=False, repr=False)
@@ -131,6 +131,9 @@ class Clip:
     stills: bool = False
     back_views: bool = False
     listed: bool = False  # the split comes from a list, which covers all species at once
+    video: Path | None = None  # the file that the frames come from; they are decoded when their masks are found
+    rate: float | None = None  # frames a second, of such a file
+    found: bool = False  # some masks come from the segmenter
 
 
 def read_labels(path: Path) -> tuple[np.ndarray, np.ndarray]:

@@ -1,27 +1,26 @@
 """From the paths on the command line to training clips and validation sets."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from common import Fixed, UserError, fixed_samples, heartbeat, spread
-from tasks.reconstruction.data.checks import SIZE, describe, inspect_clips
+from common import UserError
+from tasks.reconstruction.data.checks import SIZE, check_videos, describe, inspect_clips, outlined_frames
+from tasks.reconstruction.data.clip_sets import ClipSet as ClipSet
 from tasks.reconstruction.data.dataset import (
     ClipConfig,
-    Earlier,
-    Windows,
     all_frames,
-    by_species,
     hold_out,
     own_validation,
+    trim,
 )
-from tasks.reconstruction.data.features import FeatureSpace, FeatureStore
+from tasks.reconstruction.data.footage.finder import MaskFinder
+from tasks.reconstruction.data.footage.options import choice_of
 from tasks.reconstruction.data.formats.keypoints import (
     Annotations,
     annotated_frames,
@@ -29,154 +28,12 @@ from tasks.reconstruction.data.formats.keypoints import (
     read_annotations,
     video_name,
 )
+from tasks.reconstruction.data.formats.layouts import NoMasks, find_footage, with_masks
 from tasks.reconstruction.data.index import indexed_clips, read_clips
-from tasks.reconstruction.data.records import Clip, Crop, Frame, read_mask
-from tasks.reconstruction.data.sequences import ClipParts, among, having, joined, taken
-from tasks.reconstruction.metrics import PCK_THRESHOLD, SCORE_SIZE
+from tasks.reconstruction.data.records import Clip, Crop
+from tasks.reconstruction.data.sequences import among, joined
 
 log = logging.getLogger("quartet")
-LOSS_WINDOWS = 16  # of each validation set
-
-
-@dataclass
-class ClipSet:
-    """Clips to score. Each photo is a clip of its own, so no score depends on which others are there."""
-
-    clips: Sequence[Clip]
-    rule: str  # how they were chosen
-    annotations: Annotations = field(default_factory=dict)
-    earlier: Earlier = field(default_factory=dict)
-    store: FeatureStore | None = None
-    loss_samples: Sequence[Fixed] = ()  # the windows that the validation loss is taken on
-
-    def __post_init__(self) -> None:
-        self.groups = list(self.clips)  # as they were given: a folder's photos are still together
-        self.clips = _animals(self.groups)
-        self.annotated: dict[Frame, list[Frame]] = {}  # after `keep`: a video's first frame -> those with keypoints
-        self.note = ""
-        self.faults: set[str] = set()
-
-    @classmethod
-    def trained_on(cls, sources: Sequence[Any]) -> "ClipSet":
-        """The frames that a sampler's `sources` hold: all training frames, or those of --overfit's fixed windows."""
-        if not isinstance(sources[0], Fixed):
-            return cls([clip for data in sources for clip in data.clips], "training frames", store=sources[0].store)
-        clips = []
-        for fixed in sources:
-            drawn = defaultdict(set)
-            for number, places in (fixed.source.window(index, None) for index in fixed.indices):
-                drawn[number].update(places)
-            for number in sorted(drawn):
-                clip = fixed.source.clips[number]
-                clips.append(replace(clip, frames=[clip.frames[place] for place in sorted(drawn[number])]))
-        return cls(clips, "the frames that are trained on", store=sources[0].source.store, loss_samples=sources)
-
-    @property
-    def frame_count(self) -> int:
-        return sum(len(clip.frames) for clip in self.groups)
-
-    @property
-    def videos(self) -> list[Clip]:
-        return [clip for clip in self.groups if not clip.stills]
-
-    def examples(self) -> list[Clip]:
-        """The first clip of each species."""
-        return [_animal(group[0], 0) for group in by_species(self.groups).values()]
-
-    def keypoint_frames(self, clip: Clip) -> list[Frame]:
-        """The annotated frames of the clip's whole video. Keypoints are never trained on."""
-        if video_name(clip, self.annotations) not in self.annotations:
-            return []
-        if clip.frames[0] in self.annotated:
-            return self.annotated[clip.frames[0]]
-        whole = replace(clip, frames=joined([self.earlier.get(clip.frames[0], []), clip.frames]))
-        return annotated_frames(whole, self.annotations)
-
-    def keep(self, indices: Sequence[int], note: str) -> None:
-        """Score only the frames at these rising places in the set, and as many before each tail. Keypoints all stay."""
-        if len(indices) == self.frame_count:
-            return
-        chosen, starts = np.array(indices), np.cumsum([0, *(len(clip.frames) for clip in self.groups)])
-        bounds = np.searchsorted(chosen, starts)
-        groups, earlier, annotated = [], {}, {}
-        for number in np.flatnonzero(np.diff(bounds)):
-            clip = self.groups[number]
-            frames = taken(clip.frames, chosen[bounds[number] : bounds[number + 1]] - starts[number])
-            groups.append(replace(clip, frames=frames))
-            if not clip.stills and (with_keypoints := self.keypoint_frames(clip)):
-                annotated[frames[0]] = with_keypoints
-            if self.earlier and (before := self.earlier.get(clip.frames[0])):
-                earlier[frames[0]] = taken(before, np.array(spread(range(len(before)), len(frames))))
-        self.groups, self.clips = groups, _animals(groups)
-        self.earlier, self.annotated, self.note = earlier, annotated, note
-
-    def readable(self, frames: Sequence[Frame], store: FeatureStore | None = None) -> list[Frame]:
-        """The frames less those with a damaged file, which the index of a large set does not know of."""
-        store, usable = store or self.store, []
-        for frame in frames:
-            heartbeat()
-            try:
-                frame.require_image()
-                read_mask(frame)
-                if store is not None:
-                    store.map(frame)
-                usable.append(frame)
-            except UserError as error:
-                if str(error) not in self.faults:
-                    log.warning(f"Left a frame out of the scores and pictures: {error}")
-                self.faults.add(str(error))
-        return usable
-
-    def choose_loss_samples(self, space: FeatureSpace, cfg: ClipConfig, sizes: tuple[int, int]) -> None:
-        """Take a few windows from all over the set, and compute the feature targets of those alone."""
-
-        def count(clip: Clip) -> int:
-            return len(clip.frames) if clip.stills else max(1, len(clip.frames) - cfg.window + 1)
-
-        species = [ClipParts(group, count, partial(_window, cfg.window)) for group in by_species(self.groups).values()]
-        chosen = [[fixed.source[i] for i in fixed.indices] for fixed in fixed_samples(species, LOSS_WINDOWS)]
-        try:
-            store = self.store or space.cache(all_frames(clip for windows in chosen for clip in windows))
-        except UserError as error:  # the scores need no features, so they can still be given
-            log.warning(f"No validation loss, since its feature targets cannot be had: {error}")
-            return
-        chosen = [[clip for clip in clips if self.readable(clip.frames, store) == clip.frames] for clips in chosen]
-        sources = [Windows(windows, store, replace(cfg, sampling="dense"), sizes) for windows in chosen if windows]
-        self.loss_samples = [Fixed(source, range(len(source.clips))) for source in sources]
-
-    def describe_protocol(self, sees_mask: bool) -> str:
-        parts = [self.rule, "feed-forward", f"the encoder {'sees' if sees_mask else 'does not see'} the mask"]
-        parts.append(f"IoU in {SCORE_SIZE} px crops (baseline: the mask's own ellipse)")
-        if any(len(self.keypoint_frames(clip)) > 1 for clip in self.videos):
-            frames = "all annotated frames, training ones included" if self.earlier else "annotated frames"
-            parts.append(
-                f"PCK at {PCK_THRESHOLD} x root area over pairs of {frames} (baseline: same place in the crop)"
-            )
-        if having(all_frames(self.groups), "mesh").any():
-            parts.append("unsquared Chamfer in the true meshes' units after similarity ICP (baseline: best ellipsoid)")
-        return "; ".join(parts) + self.note
-
-
-def _animals(clips: list[Clip]) -> Sequence[Clip]:
-    if not any(clip.stills for clip in clips):
-        return clips
-    parts = ClipParts(clips, lambda clip: len(clip.frames) if clip.stills else 1, _animal)
-    return list(parts) if all(isinstance(clip.frames, list) for clip in clips) else parts
-
-
-def _animal(clip: Clip, place: int) -> Clip:
-    """The video, or one of the photos."""
-    if not clip.stills:
-        return clip
-    photo = clip.frames[place]
-    return replace(clip, name=photo.stem, frames=[photo])
-
-
-def _window(size: int, clip: Clip, start: int) -> Clip:
-    """One of the photos, or `size` frames of the video, whose last one repeats if there are too few."""
-    if clip.stills:
-        return _animal(clip, start)
-    return replace(clip, frames=[clip.frames[min(i, len(clip.frames) - 1)] for i in range(start, start + size)])
 
 
 @dataclass
@@ -186,14 +43,37 @@ class Reader:
     annotations: Annotations = field(default_factory=dict)
     crop: Crop = "box"
     lazy: bool = False  # a clip's frames are a read-only view of the index, whose length costs nothing, and not a list
+    finder: MaskFinder = field(default_factory=MaskFinder)
+
+    @classmethod
+    def of(cls, cfg: Any, device: object) -> "Reader":
+        """The lazy reader of a script's options. Missing masks are found on `device`."""
+        return cls(cfg.clips, cfg.keypoints, crop=cfg.model.crop, lazy=True, finder=MaskFinder(cfg.masks, str(device)))
+
+    def for_photos(self) -> "Reader":
+        """The reader of --aux_data, in which each photo shows its own largest object."""
+        cfg = replace(self.cfg, stills=True, object_id=None, click=(), box=None, prompt_frame=None)
+        return replace(self, cfg=cfg, keypoints=None, annotations={})
 
     def clips(self, paths: Iterable[Path], stills: bool = False) -> list[Clip]:
         """The usable frames under `paths`. A keypoints folder among them is read too, unless --keypoints is given."""
         clips = []
         for path in paths:
-            found = indexed_clips(path, replace(self.cfg, stills=stills or self.cfg.stills), self.crop)
+            found = self._read(indexed_clips, path, replace(self.cfg, stills=stills or self.cfg.stills))
             self._read_keypoints(path, found)
             clips += found if self.lazy else [replace(clip, frames=list(clip.frames)) for clip in found]
+        return clips
+
+    def _read(self, read: Callable[[Path, ClipConfig, Crop], list[Clip]], path: Path, cfg: ClipConfig) -> list[Clip]:
+        """What `read` gives, or if nothing at `path` has a mask, its footage with the masks that are found in it."""
+        with suppress(NoMasks):
+            clips = read(path, cfg, self.crop)
+            if choice_of(cfg):
+                log.warning(f"{path} has masks, so the click or box is not used on it. See --clips.object_id.")
+            return clips
+        clips = self.finder(trim(find_footage(path, cfg.split_lists), cfg), cfg)
+        clips = with_masks(clips, path, None, self.crop)
+        check_videos(clips)
         return clips
 
     def _read_keypoints(self, path: Path, clips: list[Clip]) -> None:
@@ -203,9 +83,8 @@ class Reader:
                 log.warning(f"{labels} annotates none of the frames. Name each file after its video.")
 
     def photos(self, paths: Iterable[Path]) -> list[Clip]:
-        """The training part of --aux_data, in which each photo shows its own largest object."""
-        stills = Reader(replace(self.cfg, object_id=None), crop=self.crop, lazy=self.lazy).clips(paths, stills=True)
-        return [clip for clip in stills if clip.split in (None, "train")]
+        """The training part of --aux_data."""
+        return [clip for clip in self.for_photos().clips(paths) if clip.split in (None, "train")]
 
     def split(self, paths: Iterable[Path], val_paths: Mapping[str, Path]) -> tuple[list[Clip], dict[str, ClipSet]]:
         """Training clips and validation sets: the given ones, or else a held-out part."""
@@ -217,9 +96,10 @@ class Reader:
             if shared := among(all_frames(train), held).sum():
                 log.warning(f"{shared} validation frames are also training frames, so their scores are flattered.")
         else:
-            train, val, earlier, rule = hold_out(clips, self.cfg.held_out_stills)
+            train, val, earlier, rule = hold_out(clips, self.cfg.held_out_stills, self.cfg.held_out_gap)
             log.info(f"Training on {describe(train)}. Validating on {rule}: {describe(val)}.")
-            val_sets = self._checked({"val": ClipSet(val, rule, self.annotations, earlier)})
+            wholes = {clip.frames[-1]: clip.frames for clip in clips if self.annotations and not clip.stills}
+            val_sets = self._checked({"val": ClipSet(val, rule, self.annotations, earlier, wholes=wholes)})
         used = all_frames([*train, *(clip for data in val_sets.values() for clip in data.groups)])
         others = [clip for clip in clips if clip.split not in (None, "train")]
         is_used = among(joined(clip.frames[:1] for clip in others), used) if others else np.empty(0)
@@ -253,6 +133,21 @@ class Reader:
 
     def inspect(self, path: Path) -> np.ndarray:
         """Read every file under `path`, log what there is and what is doubtful, and draw some of it."""
-        clips = read_clips(path, self.cfg, self.crop)  # not the index, which may miss a file that was written over
+        return inspect_clips(self._read_anew(path), self.annotations, path)
+
+    def _read_anew(self, path: Path) -> list[Clip]:
+        clips = self._read(read_clips, path, self.cfg)  # not the index, which may miss a file that was written over
         self._read_keypoints(path, clips)
-        return inspect_clips(clips, self.annotations, path)
+        return clips
+
+    def sheets(
+        self, data: Sequence[Path], aux_data: Sequence[Path], val_paths: Mapping[str, Path]
+    ) -> Iterator[tuple[str, np.ndarray]]:
+        """`inspect` each path, for the pictures of `--mode check` with their names. Found masks get a second one."""
+        paths = {f"data_{i}": path for i, path in enumerate([*data, *aux_data], start=1)}
+        for name, path in {**paths, **val_paths}.items():
+            reader = self.for_photos() if path in aux_data else replace(self, annotations={})
+            clips = reader._read_anew(path)
+            yield name, inspect_clips(clips, reader.annotations, path)
+            if found := [clip for clip in clips if clip.found]:
+                yield f"{name}_masks", outlined_frames(found)

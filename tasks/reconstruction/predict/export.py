@@ -1,6 +1,7 @@
 """Every file that `--mode predict` writes. One more for each frame or clip goes into `write_clip`."""
 
 import logging
+import shutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,17 +13,17 @@ import torch
 from PIL import Image
 
 from common import UserError, table, write_json
+from tasks.reconstruction.data.clip_sets import ClipSet, mask_caveat
 from tasks.reconstruction.data.dataset import all_frames, trim
-from tasks.reconstruction.data.features import FROM_FILES, FeatureSpace
-from tasks.reconstruction.data.formats.layouts import find_clips, with_masks
+from tasks.reconstruction.data.features import FeatureSpace
+from tasks.reconstruction.data.formats.layouts import find_footage, with_masks
 from tasks.reconstruction.data.records import Clip, Frame
-from tasks.reconstruction.data.splits import ClipSet
 from tasks.reconstruction.evaluation import mask_scores
 from tasks.reconstruction.model.network import AnimalModel
 from tasks.reconstruction.predict import pictures
 from tasks.reconstruction.predict.gltf import write_glb
 from tasks.reconstruction.predict.inference import Reconstruction
-from tasks.reconstruction.predict.predictor import Predictor
+from tasks.reconstruction.predict.predictor import Predictor, will_guess
 from tasks.vision.files import output_stems
 from tasks.vision.images import picture_grid, to_rgb, write_image
 
@@ -34,9 +35,13 @@ TURNTABLE_MILLISECONDS = 120  # for each view
 def write_predictions(predictor: Predictor, paths: Sequence[Path], folder: Path) -> None:
     """Reconstruct each video and photo under `paths`, write its files, and then the scores of all."""
     cfg = predictor.config
-    clips = [clip for path in paths for clip in trim(find_clips(path), cfg.clips)]
+    clips = [clip for path in paths for clip in trim(find_footage(path), cfg.clips)]
+    masked = all(clip.frames and all(frame.mask for frame in clip.frames) for clip in clips)
+    if pictures_given := [clip for clip in clips if clip.frames]:
+        plan_outputs(pictures_given, folder)  # so that a wrong --output_dir is told before any mask is looked for
+    clips = predictor.finder(clips, cfg.clips)
     stems = plan_outputs(clips, folder)
-    masked = all(frame.mask for frame in all_frames(clips))
+    _copy_found_masks(clips, stems)
     clips = guess_missing_masks(clips, predictor.space, stems)
     clips = with_masks(clips, paths[0], cfg.clips.object_id, cfg.model.crop)
     data = ClipSet(clips, "all frames, against their masks" if masked else "all frames, some against guessed masks")
@@ -48,11 +53,13 @@ def write_predictions(predictor: Predictor, paths: Sequence[Path], folder: Path)
         if cfg.refine_steps:
             results["refined/"] = final
         scores += mask_scores(predictor.reconstructor, results)
-        write_clip(predictor.model, final, stems, name, cfg.fps)
+        write_clip(predictor.model, final, stems, name, clip.rate or cfg.fps)
         log.info(f"{clip.name}: {name}.glb")
+    predictor.warn_if_unlike(data.clips)
 
     summary: dict[str, Any] = {"count": len(all_frames(clips)), "protocol": data.describe_protocol(cfg.model.sees_mask)}
     summary |= {key: torch.cat([part[key] for part in scores]).mean().item() for key in scores[0]}
+    summary["caveat"] = mask_caveat(cfg.model.sees_mask)
     write_json(folder / "results.json", {"step": predictor.step, "sets": {"predict": summary}})
     log.info(f"{table('predict', summary)}\nMasks, overlays and turntables: {folder}")
 
@@ -60,12 +67,27 @@ def write_predictions(predictor: Predictor, paths: Sequence[Path], folder: Path)
 def plan_outputs(clips: Sequence[Clip], folder: Path) -> dict[Path, Path]:
     """For each image, the path without a suffix that its outputs go to. None may land among the inputs."""
     frames = [frame for clip in clips for frame in clip.frames]
-    stems = output_stems([frame.image for frame in frames])
+    stems = output_stems([_origin(clip, frame, clips) for clip in clips for frame in clip.frames])
     inputs = {path.parent for frame in frames for path in (frame.image, frame.mask) if path}
     clashes = {parent.resolve() for parent in inputs} & {(folder / stem.parent).resolve() for stem in stems}
     if clashes:
         raise UserError(f"Outputs would land in {min(clashes)}, which holds inputs. Choose another --output_dir.")
     return {frame.image: folder / stem for frame, stem in zip(frames, stems, strict=True)}
+
+
+def _origin(clip: Clip, frame: Frame, clips: Sequence[Clip]) -> Path:
+    """The path that a frame's outputs are named after. Those of a video file lie in the cache, which must not show."""
+    if clip.video is None:
+        return frame.image
+    twins = any(other.video not in (None, clip.video) and other.name == clip.name for other in clips)
+    return clip.video.with_name(clip.video.name if twins else clip.name) / frame.image.name
+
+
+def _copy_found_masks(clips: Sequence[Clip], stems: dict[Path, Path]) -> None:
+    for frame in all_frames(clips):
+        if frame.guessed and frame.mask:
+            stems[frame.image].parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(frame.mask, f"{stems[frame.image]}_guessed.png")
 
 
 def clip_names(clips: Sequence[Clip], stems: dict[Path, Path], folder: Path) -> list[Path]:
@@ -90,10 +112,8 @@ def guess_missing_masks(clips: list[Clip], space: FeatureSpace, stems: dict[Path
         write_image(path, to_rgb(space.guess_mask(frame))[..., 0])
         return replace(frame, mask=path, object_id=1, guessed=True)
 
-    missing = sum(frame.mask is None for clip in clips for frame in clip.frames)
-    if not missing or space.extractor.kind in FROM_FILES:
+    if not will_guess(all_frames(clips), space):
         return clips
-    log.warning(f"{missing} frames have no mask, so the animal is found by its features. Masks give better results.")
     return [replace(clip, frames=[frame if frame.mask else complete(frame) for frame in clip.frames]) for clip in clips]
 
 

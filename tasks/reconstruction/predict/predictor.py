@@ -1,5 +1,7 @@
 """A trained model for use from Python: the frames of one animal go in, and a posed mesh for each comes out."""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -9,23 +11,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common import Weights
+from common import UserError, Weights, apply_options
 from tasks.reconstruction import losses
 from tasks.reconstruction.batch import Batch, Rendering
-from tasks.reconstruction.data.dataset import ClipConfig, trim
+from tasks.reconstruction.data.dataset import ClipConfig, all_frames, trim
 from tasks.reconstruction.data.extractors import FROM_FILES
 from tasks.reconstruction.data.facts import Facts, stored_space
 from tasks.reconstruction.data.features import FeatureSpace, LiveFeatures
+from tasks.reconstruction.data.footage.finder import MaskFinder
+from tasks.reconstruction.data.footage.options import MaskConfig
 from tasks.reconstruction.data.formats.arrays import Images, read_input
 from tasks.reconstruction.data.formats.layouts import with_masks
-from tasks.reconstruction.data.records import Frame
+from tasks.reconstruction.data.records import Clip, Frame
 from tasks.reconstruction.geometry.rendering import crop_intrinsics, to_camera
 from tasks.reconstruction.model.fields import SemanticBank
 from tasks.reconstruction.model.network import AnimalModel, ModelConfig
 from tasks.reconstruction.predict.inference import Reconstruction, Reconstructor, Refiner
+from tasks.reconstruction.predict.novelty import UNLIKE, novelty
 from tasks.reconstruction.predict.pictures import vertex_colors
 from tasks.vision.masks import interpret_mask
 from tasks.vision.predicting import Device, open_weights, predict_config, restore
+
+log = logging.getLogger("quartet")
 
 
 @dataclass
@@ -37,6 +44,8 @@ class PredictConfig:
     backbone_weights: str = "auto"
     refine_steps: int = 0
     fps: float = 24.0
+    masks: MaskConfig = field(default_factory=MaskConfig)
+    warn_unlike: bool = True
 
 
 @dataclass
@@ -56,7 +65,8 @@ class Prediction:
     skin_weights: np.ndarray  # [V, J] with the bones in the order of `geometry.skeleton.bone_names`
     joints: np.ndarray  # [N, J, 3] radians about x, y and z
     view: np.ndarray  # [N, 3] elevation, azimuth and roll, in radians
-    guessed: np.ndarray  # bool [N] the frame came without a mask, so the animal was found by its features
+    guessed: np.ndarray  # bool [N] the frame came without a mask, so one was found for it
+    novelty: float | None = None  # above 1, the animal is unlike those trained on; None if that was not measured
 
 
 class HasModel(Protocol):
@@ -72,12 +82,24 @@ def make_model(cfg: HasModel, facts: Facts) -> AnimalModel:
     return model
 
 
+def will_guess(frames: Sequence[Frame], space: FeatureSpace) -> bool:
+    """Whether some frames still lack a mask that the model's features can stand in for. If so, it warns of that."""
+    missing = sum(not frame.has_mask for frame in frames)
+    if not missing or space.extractor.kind in FROM_FILES:
+        return False
+    log.warning(f"{missing} frames have no mask, so theirs is guessed from the model's features, which is rough.")
+    return True
+
+
 class Predictor:
-    """Reconstructs one animal at a call. It reads nothing of the training run but its weights, and writes nothing."""
+    """Reconstructs one animal at a call. It reads only the run's weights, and writes only masks, to the cache."""
 
     def __init__(self, model: AnimalModel, config: PredictConfig, weights: Weights) -> None:
         self.model, self.config, self.step = model.eval(), config, weights.step
-        self.space = stored_space(weights.facts, config, str(next(model.parameters()).device), model.feature_network)
+        device = str(next(model.parameters()).device)
+        self.space = stored_space(weights.facts, config, device, model.feature_network)
+        self.finder = MaskFinder(config.masks, device, predicting=True)
+        self.measures_novelty = config.warn_unlike
         self.reconstructor = Reconstructor(
             model, LiveFeatures(self.space) if isinstance(model.bank, SemanticBank) else None
         )
@@ -95,16 +117,36 @@ class Predictor:
         build = partial(make_model, config, weights.facts)
         return cls(restore(build, weights, device, mixed_precision), config, weights)
 
-    def __call__(self, frames: Images, masks: Images | None = None) -> Prediction:
-        """`frames` is a video's folder, a photo, RGB arrays [(N,) H, W, 3], or a list of files or arrays.
+    def __call__(self, frames: Images, masks: Images | None = None, **clips: Any) -> Prediction:
+        """`frames` is a video file or folder, a photo, RGB arrays [(N,) H, W, 3], or a list of files or arrays.
 
-        `masks` has one file or array for each frame. Without it, files take the masks that lie with them, and other
-        frames get a rough guess.
+        `masks` has one file or array for each frame. Without it, files take the masks that lie with them, and the
+        others' are found. `clips` are fields of `ClipConfig` for this call, such as click=(x, y).
         """
-        (clip,) = trim([read_input(frames, masks)], self.config.clips)
-        clip = replace(clip, frames=[self._with_a_mask(frame) for frame in clip.frames])
-        (clip,) = with_masks([clip], Path(clip.name), self.config.clips.object_id, self.config.model.crop)
-        return self._as_arrays(self.refine(self.reconstructor(clip.frames)))
+        options = apply_options(self.config.clips, clips, "The predictor")
+        shots = self.finder(trim([read_input(frames, masks)], options), options)
+        clip = replace(shots[0], frames=self._with_guesses(all_frames(shots)))
+        (clip,) = with_masks([clip], Path(clip.name), options.object_id, self.config.model.crop)
+        prediction = self._as_arrays(self.refine(self.reconstructor(clip.frames)))
+        return replace(prediction, novelty=self.warn_if_unlike([clip]))
+
+    def warn_if_unlike(self, clips: Sequence[Clip]) -> float | None:
+        """Name the animals that are unlike those trained on. Gives the greatest novelty, if it can be measured."""
+        extractor = self.space.extractor
+        clips = [clip for clip in clips if self.measures_novelty and all(map(extractor.available, clip.frames))]
+        try:
+            values = [novelty(self.space, clip.frames) for clip in clips]
+        except UserError as error:  # the prediction itself needs no features
+            log.warning(f"Cannot tell whether the animal is like those that the model was trained on. {error}")
+            self.measures_novelty = False
+            return None
+        if unlike := [clip.name for clip, value in zip(clips, values, strict=True) if value > UNLIKE]:
+            names = ", ".join(unlike[:3]) + (f" and {len(unlike) - 3} more" if len(unlike) > 3 else "")
+            log.warning(
+                f"The animal in {names} is unlike those that the model was trained on (novelty {max(values):.1f}, "
+                f"over {UNLIKE:g}). It will be given their shape, whatever its IoU. Train on it instead."
+            )
+        return max(values, default=None)
 
     def refine(self, result: Reconstruction) -> Reconstruction:
         """The poses after --refine_steps steps of fitting them to the masks."""
@@ -118,10 +160,13 @@ class Predictor:
         batch = losses.targets(rendering, batch, self.published_losses, self.model.cfg.unit_features)
         return losses.weighted_sum(losses.frame_terms(rendering, batch, window), self.loss_weights)
 
-    def _with_a_mask(self, frame: Frame) -> Frame:
-        if frame.has_mask or self.space.extractor.kind in FROM_FILES:
-            return frame
-        return replace(frame, labels=interpret_mask(self.space.guess_mask(frame)), object_id=1, guessed=True)
+    def _with_guesses(self, frames: Sequence[Frame]) -> Sequence[Frame]:
+        def guessed(frame: Frame) -> Frame:
+            return replace(frame, labels=interpret_mask(self.space.guess_mask(frame)), object_id=1, guessed=True)
+
+        if not will_guess(frames, self.space):
+            return frames
+        return [frame if frame.has_mask else guessed(frame) for frame in frames]
 
     @torch.no_grad()
     def _as_arrays(self, result: Reconstruction) -> Prediction:

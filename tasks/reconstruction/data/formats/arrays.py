@@ -1,4 +1,4 @@
-"""One animal's frames and masks as they are given from Python: a folder, files or arrays."""
+"""One animal's frames and masks as they are given from Python: a video file, a folder, files or arrays."""
 
 import os
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from PIL import Image
 
 from common import UserError
 from tasks.reconstruction.data.formats.folders import frames_in
-from tasks.reconstruction.data.formats.layouts import find_clips
+from tasks.reconstruction.data.formats.layouts import find_footage
 from tasks.reconstruction.data.records import Clip, Frame
 from tasks.vision.files import IMAGE_SUFFIXES, require_path
 from tasks.vision.images import to_rgb
@@ -30,6 +30,8 @@ def read_input(frames: Images, masks: Images | None) -> Clip:
         clip = Clip("the input", "", _frames_of(_listed(frames)))
     if masks is None:
         return clip
+    if clip.video:
+        raise UserError(f"Masks go with frames, and not with the video file {clip.video}. Give its frames instead.")
     single = isinstance(masks, np.ndarray) and len(clip.frames) == 1 and (masks.ndim == 2 or len(masks) > 1)
     listed = [masks] if single or isinstance(masks, str | os.PathLike | Image.Image) else list(masks)
     if len(listed) != len(clip.frames):
@@ -38,7 +40,7 @@ def read_input(frames: Images, masks: Images | None) -> Clip:
 
 
 def _only_clip(path: Path) -> Clip:
-    clip, *others = find_clips(path)
+    clip, *others = find_footage(path)
     if others or (clip.stills and len(clip.frames) > 1):
         what = f"{1 + len(others)} videos" if others else "unrelated photos"
         raise UserError(f"{path} holds {what}. Give one video or photo at a call, or use --mode predict.")

@@ -18,8 +18,9 @@ from tasks.reconstruction.data.formats.meshes import MESH_SUFFIXES as MESH_SUFFI
 from tasks.reconstruction.data.formats.photo_sets import cub_clips, is_pet_folder, pet_clips
 from tasks.reconstruction.data.formats.split_lists import LONG_SPLITS, SPLITS, apply_split_lists
 from tasks.reconstruction.data.records import Box, Clip, Crop, Frame, read_mask
-from tasks.vision.files import list_folders, natural_key, require_path
+from tasks.vision.files import list_files, list_folders, natural_key, require_path
 from tasks.vision.masks import CLEAR_MAJORITY, MAX_GREY_ID, border_share
+from tasks.vision.video import VIDEO_SUFFIXES, is_video
 
 log = logging.getLogger("quartet")
 
@@ -28,6 +29,10 @@ GREY_DRIFT = 4  # how far JPEG moves a flat grey from one frame to the next
 MAX_STRAY_PICTURES = 2  # such as a preview, in a folder of videos
 FILE_ENDS = {".jpg": b"\xff\xd9", ".jpeg": b"\xff\xd9", ".png": b"IEND\xaeB`\x82"}
 EXPECTED = "a folder with frames/ and masks/, <name>.jpg beside <name>_mask.png, DAVIS, CUB-200-2011 or Oxford-IIIT Pet"
+
+
+class NoMasks(UserError):
+    """A path with no masked frames, though it may hold footage in which masks can be found."""
 
 
 def find_clips(path: Path, split_lists: bool = False) -> list[Clip]:
@@ -43,8 +48,40 @@ def find_clips(path: Path, split_lists: bool = False) -> list[Clip]:
         if clips and split_lists:
             clips = apply_split_lists(clips, root)
     if not clips:
-        raise UserError(f"Found no frames in {path}. Expected {EXPECTED}. Split a video file into frames first.")
+        raise NoMasks(f"Found no frames in {path}. Expected a video file, a folder of frames, {EXPECTED}.")
     return clips
+
+
+def find_footage(path: Path, split_lists: bool = False) -> list[Clip]:
+    """`find_clips`, and unless some of those have masks, a clip without frames for each video file."""
+    root = require_path(path).absolute()
+    if is_video(root):
+        return [Clip(root.stem, root.stem, [], video=root)]
+    splits, videos = LONG_SPLITS if split_lists else SPLITS, list(_videos_under(root, set()))
+    try:
+        clips = find_clips(path, split_lists)
+    except NoMasks:
+        if not videos:
+            raise
+        clips = []
+    if not videos or any(frame.has_mask for clip in clips for frame in clip.frames):
+        return clips
+    covers = {video.with_suffix("") for video in videos}
+    clips = [c for c in clips if sum(f.image.with_suffix("") not in covers for f in c.frames) > MAX_STRAY_PICTURES]
+    return clips + [replace(_describe(video, [], root, splits), name=video.stem, video=video) for video in videos]
+
+
+def _videos_under(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    if folder.resolve() not in seen and not _is_output(folder):
+        seen.add(folder.resolve())
+        yield from list_files(folder, VIDEO_SUFFIXES)
+        for child in list_folders(folder):
+            yield from _videos_under(child, seen)
+
+
+def _is_output(folder: Path) -> bool:
+    """Whether the pictures in it are a run's or predict's."""
+    return (folder / "run.json").exists() or any(folder.glob("*_turntable.gif"))
 
 
 @dataclass
@@ -69,7 +106,7 @@ def require_masks(clips: list[Clip], source: Path) -> None:
     if not any(frame.has_mask for clip in clips for frame in clip.frames):
         for frame in (frame for clip in clips[:1] for frame in clip.frames[:1]):
             frame.size()  # no mask would help an image that is too large, so that is said first
-        raise UserError(f"{source} has frames but no masks. Expected {EXPECTED}. Any segmenter's masks will do.")
+        raise NoMasks(f"{source} has frames but no masks. Expected {EXPECTED}. Any segmenter's masks will do.")
 
 
 def place_crops(clip: Clip, object_id: int | None, crop: Crop, decode: bool = True) -> Crops:
@@ -180,8 +217,7 @@ def _clips_under(root: Path, splits: dict[str, str]) -> list[Clip]:
 
 
 def _walk(folder: Path, seen: set[Path]) -> Iterator[tuple[Path, list[Frame]]]:
-    ours = (folder / "run.json").exists() or any(folder.glob("*_turntable.gif"))  # a run's or predict's pictures
-    if folder.resolve() in seen or ours:  # the first is a loop of links
+    if folder.resolve() in seen or _is_output(folder):  # the first is a loop of links
         return
     seen.add(folder.resolve())
     children = [child for child in list_folders(folder) if child.name.lower() not in TWIN_FOLDERS]
