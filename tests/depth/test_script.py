@@ -196,6 +196,7 @@ def test_check_passes_on_the_real_samples(samples, tmp_path):
 def test_the_published_crops_on_the_real_samples(samples, tmp_path):
     data = [samples / "depth" / name for name in ("kitti", "ddad")]
     flags = ("--views.published", "--loss_in_metres", "--batch_size", 1, "--max_steps", 2, "--data_weights", 1, 1)
+    flags += ("--model.no_refine",)  # as published; on pictures this large, the refiner would take most of the time
     run(
         "train_depth.py",
         "--data",
