@@ -109,10 +109,10 @@ class Config(BaseConfig):
     free_options = (*BaseConfig.free_options, "refine_steps", *PREDICT_OPTIONS)
     input_options = (*BaseConfig.input_options, "body", "joint_regressor", "fits", "read.image_dirs")
 
-    max_steps: int = 800
+    max_steps: int = 600
     batch_size: int = 32
     optimizer: Literal["adamw", "adam", "sgd", "muon"] = added("muon", before="adamw")
-    learning_rate: float = 2e-3
+    learning_rate: float = 1e-3
     backbone_lr_scale: float = 0.2
     warmup: float = 0.03
     max_grad_norm: float = 1.0
@@ -139,7 +139,7 @@ class Config(BaseConfig):
     """Share of the samples that come from data sets without true 3D labels."""
     data_weights: tuple[float, ...] = ()
     """Share of the samples for each --data path, in place of share_2d."""
-    generated_poses: float = 0.5
+    generated_poses: float = 0.35
     """Share of rendered people given a generated pose. Above 0, they also join data that has no 3D labels at all."""
     stock: Literal["everyday", "varied"] = added("varied", before="everyday")
     """The generated poses. `varied` adds squatting, kneeling, lying, climbing, jumping and sport."""
@@ -176,6 +176,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
         "max_steps": 900,
         "optimizer": "adamw",
+        "learning_rate": 2e-3,
         "eval_every": 300,
         "model": {"backbone": "tiny", "crop_size": 64},
         "finder": {"model": "none"},

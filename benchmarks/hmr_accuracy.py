@@ -1,4 +1,4 @@
-"""The figures of docs/hmr.md: the quick preset on BVH clips and COCO photos, and the contrastive terms' effect.
+"""The figures of docs/hmr.md: the quick preset on BVH clips and COCO photos, under each kind of guide.
 
     python benchmarks/hmr_accuracy.py DATA runs/hmr_accuracy
 
@@ -14,7 +14,8 @@ import tyro
 
 SCRIPT = Path(__file__).parents[1] / "train_hmr.py"
 METRICS = ("mpjpe", "pa_mpjpe", "mpvpe", "pck10", "pck20")
-BEFORE_CONTRAST = 1600  # the step at which the quick preset turns the contrastive terms on
+COLUMNS = ("", "refined/", "finder/", "guide/", "baseline/")
+BEFORE_CONTRAST, WITH_CONTRAST = 480, 120  # the quick preset's steps without the contrastive terms, and with them
 
 
 def run(folder: Path, *flags: object) -> None:
@@ -23,17 +24,18 @@ def run(folder: Path, *flags: object) -> None:
         command = [sys.executable, SCRIPT, "--output_dir", folder, *flags]
         subprocess.run(list(map(str, command)), check=True, stdout=sys.stderr)
     for name, scores in json.loads((folder / "results.json").read_text())["sets"].items():
-        cells = [f"{key} {scores[key]:.3f} ({scores[f'baseline/{key}']:.3f})" for key in METRICS if key in scores]
-        print(f"{folder.name:18}{name:10}{'  '.join(cells)}")
+        for column in COLUMNS:
+            if cells := [f"{key} {scores[column + key]:.3f}" for key in METRICS if column + key in scores]:
+                print(f"{folder.name:18}{name:10}{column:11}{'  '.join(cells)}")
 
 
-def main(data: Path, output_dir: Path, /, contrast_weights: tuple[float, ...] = (0, 0.01, 0.1)) -> None:
-    """Each score is followed by the mean pose's.
+def main(data: Path, output_dir: Path, /, contrast_weights: tuple[float, ...] = ()) -> None:
+    """The network's scores are followed by the refined fit's, the pose finder's, the guide's and the mean pose's.
 
     Args:
         data: The folder with mocap/ and coco/.
         output_dir: Where the runs go.
-        contrast_weights: Fine-tune once with each of these on both contrastive terms.
+        contrast_weights: Also fine-tune once with each of these on both contrastive terms, such as 0 0.01 0.1.
     """
     annotations = data / "coco" / "annotations"
     train = ("--data", data / "mocap/train", annotations / "person_keypoints_train2017.json")
@@ -45,7 +47,7 @@ def main(data: Path, output_dir: Path, /, contrast_weights: tuple[float, ...] = 
         run(output_dir / f"guide_{guide}", "--mode", "eval", "--checkpoint", trained, *val, occluded, "--guide", guide)
 
     first_stage = trained / "checkpoints" / f"step_{BEFORE_CONTRAST:08d}"
-    fine_tune = ("--init_from", first_stage, "--max_steps", 400, "--learning_rate", 4e-4, "--seed", 1)
+    fine_tune = ("--init_from", first_stage, "--max_steps", WITH_CONTRAST, "--learning_rate", 2e-4, "--seed", 1)
     for weight in contrast_weights:
         contrast = ("--contrast_start", 0, "--loss.joint_contrast", weight, "--loss.background_contrast", weight)
         run(output_dir / f"contrast_{weight:g}", *train, *val, occluded, *fine_tune, *contrast)

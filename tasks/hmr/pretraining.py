@@ -1,6 +1,6 @@
 """What a new run on real data trains before its first step: the pose finder, and the lifter.
 
-Each result goes into the cache, under a name that covers all that it depends on. One process does the work while the
+Each result goes into the cache, under a name that covers its data and options. One process does the work while the
 others wait. Both networks are then frozen parts of the model, so a resume and a trained model never come back here.
 """
 
@@ -32,6 +32,7 @@ from tasks.hmr.data.sketches import draw_sketches
 from tasks.hmr.data.splits import DataSet
 from tasks.hmr.geometry.body import Bodies
 from tasks.hmr.geometry.guide import FOUND_WITHIN, GuideNoise, within_crop
+from tasks.hmr.geometry.joints import COCO, indices
 from tasks.hmr.losses import finder_loss, masked_l1
 from tasks.hmr.model.base import PARTS, Network
 from tasks.hmr.model.finder import Finder, Head, read_peaks, require_transformer
@@ -42,11 +43,14 @@ from tasks.vision.pretrained import read_pretrained
 
 log = logging.getLogger("quartet")
 
-CACHE_VERSION = 1  # raise it when the same inputs give other results
+CACHE_VERSION = 1  # raise it after a change to this file, or the cache will answer with what the old code made
 HEAD_BATCH, HEAD_RATE, HEAD_DECAY = 16, 3e-3, 0.1
+SIDES = ("left", "right")
+SQUARE_ON = 0.125  # crop units from a person's right to their left, from which they face the camera fully
+FACING_RIDGE = 0.3
 LIFTER_BATCH, LIFTER_RATE = 256, 3e-3
 SKETCH_USES, MOST_SKETCHES = 6, 200_000  # each use has another guide
-IMITATED = 1 / 3  # share of the lifter's guides that imitate the finder
+IMITATED = 0.25  # share of the lifter's guides that imitate the finder
 WARMUP = 0.05
 DRY_RUN = {"crops": 8, "steps": 2, "lifter_steps": 2}
 
@@ -59,11 +63,11 @@ class FinderConfig:
     """Its frozen encoder: a vision transformer's hub name or folder. `none` does without the finder and the lifter."""
     patches: int = 14
     """Side of its crops, in the encoder's patches."""
-    crops: int = 2000
+    crops: int = 1300
     """How many it learns from. Their features are cached, at 0.3 MB each. Raise it, and the steps, for a large set."""
-    steps: int = 600
+    steps: int = 350
     """Updates of its head."""
-    lifter_steps: int = 2000
+    lifter_steps: int = 2400
     """Updates of the lifter, which learns without pictures to make the first estimate from a 2D pose."""
 
     def validate(self) -> None:
@@ -175,12 +179,32 @@ def _read(head: Head, features: np.ndarray, labels: dict[str, Tensor], rows: np.
 
 def _fit_head(head: Head, features: np.ndarray, labels: dict[str, Tensor], used: Tensor, steps: int, seed: int) -> None:
     rows, rng = np.flatnonzero(used.numpy()), np.random.default_rng(seed)
+    _fit_facing(head, features, labels, rows)
 
     def loss() -> Tensor:
         return finder_loss(*_read(head, features, labels, rng.choice(rows, HEAD_BATCH)), head.cells)
 
     torch.manual_seed(seed)  # for the dropout
     _minimise(loss, head, steps, HEAD_RATE, HEAD_DECAY, "finder")
+
+
+def _fit_facing(head: Head, features: np.ndarray, labels: dict[str, Tensor], rows: np.ndarray) -> None:
+    """A ridge regression of which way people face, which the sides of their shoulders and hips tell."""
+    summaries, device = [], head.cells.device
+    for some in np.array_split(rows, 1 + len(rows) // HEAD_BATCH):
+        described = torch.from_numpy(features[some]).to(device).float()
+        summaries.append(head.summary(described, labels["box"][some].to(device)).cpu())
+    left, right = (labels["keypoints"][rows][:, indices([f"{side}_shoulder", f"{side}_hip"], COCO)] for side in SIDES)
+    pairs = left[..., 2] * right[..., 2]
+    across = ((left - right)[..., 0] * pairs).sum(1) / pairs.sum(1).clamp(min=1)
+    facing = (across / SQUARE_ON).clamp(-1, 1)
+
+    inputs = torch.cat(summaries)
+    mean, deviation = inputs.mean(0), inputs.std(0, correction=0) + 1e-6
+    inputs = (inputs - mean) / deviation
+    moments = inputs.T @ inputs / len(rows) + FACING_RIDGE * torch.eye(len(mean))
+    weights = torch.linalg.solve(moments, inputs.T @ facing / len(rows)) / deviation
+    head.facing.copy_(torch.cat([weights, (facing.mean() - weights @ mean)[None]]))
 
 
 def _calibrate(calibration: Tensor, head: Head, features: np.ndarray, labels: dict[str, Tensor], judged: Tensor) -> str:

@@ -17,10 +17,10 @@ from tasks.hmr.data.mocap import Mocap, everyday_poses
 from tasks.hmr.data.prepare import prepare
 from tasks.hmr.data.samples import collate
 from tasks.hmr.geometry.draws import Draws
-from tasks.hmr.geometry.guide import FOUND_WITHIN, imitate_finder
+from tasks.hmr.geometry.guide import COHERENT_ODDS, FOUND_WITHIN, imitate_finder
 from tasks.hmr.geometry.joints import MIRRORED_GUIDE
 from tasks.hmr.losses import finder_loss
-from tasks.hmr.model.finder import read_peaks
+from tasks.hmr.model.finder import Head, read_peaks
 from tasks.hmr.model.layers import cell_centres
 from tests.cli import results, run
 from tests.hmr.tiny import STANDING, coco_content, write_data, write_json
@@ -105,7 +105,7 @@ def test_it_guides_only_those_without_a_guide_and_a_mirror_mirrors_it(command, t
     found, mirrored = (model.finder(images, batch["box"]) for images in (batch["close_up"], batch["close_up"].flip(-1)))
     torch.testing.assert_close(mirrored[:, MIRRORED_GUIDE] * torch.tensor([-1, 1, 1]), found, atol=1e-4, rtol=0)
     del batch["close_up"]
-    with pytest.raises(UserError, match="close_up=model.close_up"):
+    with pytest.raises(UserError, match="Give the Reader close_up"):
         model(batch)
 
 
@@ -165,12 +165,28 @@ def test_the_maps_that_the_loss_asks_for_decode_to_their_keypoints():
     assert 0.5 < odds[0, 0].sigmoid() < 0.6 and odds[0, 1].sigmoid() < 0.01
 
 
-def test_the_imitation_is_calibrated_and_calibration_undoes_overconfidence():
+def test_the_head_learns_which_way_people_face_and_where_their_keypoints_are():
+    """Each keypoint lights a channel of its cell, the same for both sides. Only one more channel tells the backs."""
+    torch.manual_seed(0)
+    head, backs = Head(10, 6), torch.arange(64) % 4 == 0
+    places = torch.tensor(1.6 * STANDING - 0.8, dtype=torch.float32) + 0.1 * torch.randn(64, 1, 2)
+    places[backs, :, 0] *= -1
+    near = (-((places[:, :, None] - head.cells) / 0.25).square().sum(-1)).exp().mT
+    parts = torch.cat([near[..., :1], near[..., 1::2] + near[..., 2::2], backs[:, None, None].expand(-1, 36, 1)], -1)
+    keypoints = torch.cat([places, torch.ones(64, 17, 1)], -1)
+    labels = {"box": torch.full((64, 2), 1.7), "keypoints": keypoints, "counts": torch.ones(64, 17, dtype=torch.bool)}
+    pretraining._fit_head(head, parts.half().numpy(), labels, torch.arange(64) < 48, steps=30, seed=0)
+    points, _ = read_peaks(head(parts[48:], labels["box"][48:])[..., :-1].exp(), head.cells)
+    right = (points - places[48:]).norm(dim=-1)[:, 5:] < 0.25
+    assert right[backs[48:]].float().mean() > 0.8 and right[~backs[48:]].float().mean() > 0.8
+
+
+def test_the_imitations_errors_follow_its_confidence_and_calibration_finds_how():
     generator = torch.Generator().manual_seed(0)
     true = torch.tensor(np.column_stack([1.6 * STANDING - 0.8, np.ones(17)]), dtype=torch.float32).expand(2000, -1, -1)
     imitated = imitate_finder(true, Draws(torch.rand(2000, 80, generator=generator)))[:, 5:]  # eyes are too near
     confidence = imitated[..., 2][imitated[..., 2] > 0]
     right = ((imitated - true[:, 5:])[..., :2].norm(dim=-1) <= FOUND_WITHIN)[imitated[..., 2] > 0].float()
-    slope, offset = pretraining.logistic_fit(2 * confidence.logit() + 1, right)
-    assert (slope, offset) == pytest.approx((0.5, -0.5), abs=0.06)
+    slope, offset = pretraining.logistic_fit(2 * (confidence.logit() + COHERENT_ODDS) + 1, right)
+    assert slope == pytest.approx(0.5, abs=0.05) and offset == pytest.approx(-0.5, abs=0.2)
     assert pretraining.logistic_fit(torch.full((50,), 9.0), torch.ones(50)).abs().max() < 2

@@ -19,7 +19,7 @@ from tasks.hmr.data.samples import Sample, collate
 from tasks.hmr.geometry.body import Bodies
 from tasks.hmr.geometry.joints import COCO, GUIDE
 
-PHOTO_SHARE = 0.7  # of the close-ups, at most, if there are people to render
+PHOTO_SHARE = 0.6  # of the close-ups, at most, if there are people to render
 CROPS_OF_A_PERSON = 12  # more teach nothing new
 AUGMENT = AugmentConfig(scale=0.12, rotation=18.0, box_noise=0.04)
 TURNED = 0.08  # share of the photos' close-ups that are put on their side or head

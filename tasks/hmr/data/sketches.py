@@ -15,7 +15,7 @@ from tasks.vision.rotations import axis_angle_to_matrix
 
 SKETCHES_AT_ONCE = 128
 CUT_OFF = 0.3  # share of the people whose lower body is out of view
-JITTER = 0.06  # radians about each axis of each joint, so that a few thousand poses are not learned by heart
+JITTER = 0.03  # radians about each axis of each joint, so that a few thousand poses are not learned by heart
 
 
 def draw_sketches(sets: Sequence[Mocap], count: int, body: Body, rng: np.random.Generator) -> dict[str, Tensor]:

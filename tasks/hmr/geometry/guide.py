@@ -48,20 +48,23 @@ PERSON_IN_BOX = 0.53  # share of its box that a person covers, as CrowdPose assu
 
 # The pose finder's confidence is the chance that a keypoint is in view, and this near: a tenth of the box's side.
 FOUND_WITHIN = 0.1 * 2 / MARGIN
-MIN_CONFIDENCE = 0.15
+MIN_CONFIDENCE = 0.1
 # For its imitation: the usual log-odds of each joint, and of one that is not in view.
 FINDER_ODDS = {
-    "nose": (1.8,),
-    "eye": (1.8,),
-    "ear": (1.2,),
-    "shoulder": (1.5,),
-    "elbow": (0.6,),
-    "wrist": (0.2,),
-    "hip": (0.8,),
-    "knee": (0.6,),
-    "ankle": (0.6,),
+    "nose": (1.2,),
+    "eye": (1.2,),
+    "ear": (0.3,),
+    "shoulder": (0.7,),
+    "elbow": (0.0,),
+    "wrist": (-0.2,),
+    "hip": (0.0,),
+    "knee": (0.0,),
+    "ankle": (0.0,),
 }
-UNSEEN_ODDS = -3.0
+UNSEEN_ODDS = -4.0
+# A real finder's misses mostly make another human pose, which nothing in the keypoints betrays. Only the rest are
+# imitated: errors as large as the confidences say, but each on its own, would teach a network to ignore right answers.
+COHERENT_ODDS = 2.5
 OTHER_SIDE = 0.35  # share of its misses that are on the same joint of the other side
 MOST_MISSED = 0.8  # in crop units
 
@@ -121,15 +124,15 @@ def corrupt(guide: Tensor, neighbour: Tensor, box: Tensor, dice: Draws, posefix:
 
 
 def imitate_finder(guide: Tensor, dice: Draws) -> Tensor:
-    """True keypoints as a calibrated pose finder gives them for new people: each is right as often as it says.
+    """True keypoints as the pose finder gives them for new people: the lower its confidence, the further off.
 
     The finder's own answers cannot teach how far to trust it, since it knows the training people by heart.
     """
     labelled, other_side = guide[..., 2] > 0, pick(guide, MIRRORED_GUIDE)
     usual = torch.where(labelled, _by_joint(FINDER_ODDS, guide)[0], UNSEEN_ODDS)
     odds = usual + dice.normal(0.9, 1) + dice.normal(0.9, len(COCO))  # some people are hard, and some joints
-    # Log-logistic, so that it is under FOUND_WITHIN with the chance sigmoid(odds).
-    distance = FOUND_WITHIN * ((dice.uniform(0, 1, len(COCO)).logit(1e-4) - odds) / 2).exp()
+    # Log-logistic, so that it is under FOUND_WITHIN with the chance sigmoid(odds + COHERENT_ODDS).
+    distance = FOUND_WITHIN * ((dice.uniform(0, 1, len(COCO)).logit(1e-4) - odds - COHERENT_ODDS) / 2).exp()
     takes_other = (distance > FOUND_WITHIN) & dice.chance(OTHER_SIDE, len(COCO)) | ~labelled
     takes_other &= other_side[..., 2] > 0
     points = torch.where(takes_other[..., None], other_side[..., :2], guide[..., :2])

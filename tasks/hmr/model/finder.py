@@ -18,11 +18,10 @@ from tasks.hmr.model.layers import PositionCode, cell_centres, encoder
 from tasks.vision.adapter import FAMILIES, Architecture, VitAdapter
 from tasks.vision.backbones import imagenet_normalise
 
-SHARES = 6  # the encoder's layers are counted in so many shares,
-READ_SHARES = (2, 3, 4, 5)  # and the head reads what these give, counted from 0
+SHARES, READ_SHARES = 3, 2  # the head reads the encoder after two thirds of its layers, and after all
 WIDTH = 96
 CHANNEL_DROPOUT = 0.2
-PEAK_RADIUS = 0.13  # in crop units: the deviation of the window within which a peak's centre is taken
+PEAK_RADIUS = 0.18  # in crop units: the deviation of the window within which a peak's centre is taken
 PEOPLE_AT_ONCE = 8
 
 
@@ -56,17 +55,30 @@ class Head(nn.Module):
         super().__init__()
         self.side = side
         self.register_buffer("cells", cell_centres(side, side), persistent=False)
+        # Fitted apart: weights and a bias, from a `summary` to 1 for a person's front and -1 for their back.
+        self.facing = nn.Parameter(torch.zeros(channels + 1))
         self.features = nn.Linear(channels, WIDTH)
+        self.sides = nn.Linear(2, WIDTH, bias=False)
         self.position = PositionCode(4, WIDTH, octaves=2)
         self.local = nn.Conv2d(WIDTH, WIDTH, 3, padding=1)
         self.context = encoder(1, WIDTH, 2, 2, 0.0)
         self.maps = nn.Linear(WIDTH, len(COCO))
 
+    def summary(self, features: Tensor, box: Tensor) -> Tensor:
+        """(B, C): the mean of the features down the middle of each box."""
+        reach = (box[:, None] / 2).clamp(min=1 / self.side)
+        weights = (-(1.5 * self.cells / reach)[..., 0].square() / 2).exp() * (self.cells.abs() <= reach + 0.03).all(-1)
+        return (F.normalize(weights, p=1)[:, None] @ features)[:, 0]
+
     def forward(self, features: Tensor, box: Tensor) -> Tensor:
+        # Most people face the camera, so a head that is left to itself takes the picture's right for everyone's left.
+        facing = (self.summary(features, box) @ self.facing[:-1] + self.facing[-1]).detach().clamp(-1, 1)[:, None]
         features = features * F.dropout(torch.ones_like(features[:, :1]), CHANNEL_DROPOUT, self.training)
         # A cell's place in the box tells the person who is meant from the others.
         in_box = (self.cells / (box[:, None] / 2).clamp(min=0.1)).clamp(-2, 2) / 2
         tokens = self.features(features) + self.position(torch.cat([self.cells.expand_as(in_box), in_box], -1))
+        leftwards = facing * (4 * in_box[..., 0]).tanh()
+        tokens = tokens + self.sides(torch.stack([leftwards, facing.expand_as(leftwards)], -1))
         tokens = tokens + self.local(F.gelu(tokens).mT.unflatten(2, (self.side, self.side))).flatten(2).mT
         return F.pad(self.maps(self.context(tokens)).mT.float(), (0, 1)).log_softmax(-1)
 
@@ -92,14 +104,14 @@ class Finder(nn.Module):
         super().__init__()
         self.encoder = VitAdapter(facts["name"], facts["architecture"], SHARES, in_channels=3)
         del self.encoder.detail  # only a feature pyramid needs it
-        self.head = Head(len(READ_SHARES) * self.encoder.channels[-1], facts["patches"])
+        self.head = Head(READ_SHARES * self.encoder.channels[-1], facts["patches"])
         self.calibration = nn.Parameter(torch.tensor([1.0, 0.0]))  # the slope and offset of the log-odds
         self.requires_grad_(False)
 
     def describe(self, images: Tensor) -> Tensor:
         """Close-ups (B, 3, S, S) in 0..1 -> features (B, cells, C)."""
         grids = self.encoder.patch_grids(imagenet_normalise(images))
-        return torch.cat([grids[share] for share in READ_SHARES], 1).flatten(2).mT
+        return torch.cat(grids[-READ_SHARES:], 1).flatten(2).mT
 
     def maps(self, images: Tensor, box: Tensor) -> Tensor:
         """Probabilities (B, 17, side, side). What they lack of 1 is the chance that the keypoint is not in view."""
