@@ -9,7 +9,7 @@ from tasks.hmr.geometry.camera import project
 from tasks.hmr.geometry.fitting import Estimate, fit
 from tasks.hmr.model.base import Network
 
-REFINE_STEPS = 10
+REFINE_STEPS = 8
 
 
 def evidence(out: Outputs, batch: Batch) -> Tensor:

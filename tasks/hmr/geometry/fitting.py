@@ -22,25 +22,25 @@ from tasks.vision.devices import constant
 from tasks.vision.rotations import axis_angle_to_matrix, matrix_to_6d, matrix_to_axis_angle
 
 STEP = (3 * len(SKELETON), BETAS, 3)
-DAMPING = 10.0
+DAMPING = 10.0  # added to the curvature, which keeps a step to a few tenths of a radian
 
 # How far a keypoint is expected to lie from its joint.
 TOLERANCES = np.array([ERRORS[name.split("_")[-1]][0] for name in COCO])  # COCO's: least at the eyes, most at the hips
 PLACING = 0.4  # metres for each unit of tolerance: even a label is not where the body model has that joint
 NEAR = 0.1  # a confidence is the chance that the keypoint is within this share of the person's size
-TAILS = 2.0  # Student's degrees of freedom. With so few, a stray keypoint hardly pulls.
-SWAPS = 0.1  # share of the wrong keypoints that are on the joint of the other side
+REUSE = 1.4  # widens a doubtful keypoint's error, since the network has already weighed the same keypoint
+TAILS = 4.0  # Student's degrees of freedom. With so few, a stray keypoint hardly pulls.
+SWAPS = 0.3  # share of the wrong keypoints that are on the joint of the other side
 SLACK, TIGHTENING = 0.08, 0.6  # a further deviation, over the person's size, and what each step keeps of it
-TOL = 0.5
 
 # How far the fit is expected to move from its start.
-POSE_DRIFT = 1.4  # in deviations of the pose prior
-JOINT_DRIFT = (0.3, 0.3, 0.3)  # metres in x, y and depth
+POSE_DRIFT = 0.9  # in deviations of the pose prior
+JOINT_DRIFT = 0.2  # metres
 TURN_DRIFT = 0.3  # radians, of the whole body
-SHAPE_DRIFT = 0.5
-CAMERA_DRIFT = (0.3, 0.3, 0.1)
+SHAPE_DRIFT = 0.5  # of each beta
+CAMERA_DRIFT = (0.3, 0.3, 0.1)  # crop units in x and y, and the logarithm of the scale
 
-PRIOR_WEIGHT = 0.03
+PRIOR_WEIGHT = 0.25  # under 1, as the start holds the prior too
 LIMIT_GIVE = 0.1  # radians past a joint's limit that count as one deviation; twice as far counts as four
 
 Term = tuple[Tensor, Tensor]  # residuals (B, N) and their derivatives (B, N, sum(STEP))
@@ -91,7 +91,7 @@ def fit(
 def _keypoint_variance(confidence: Tensor, size: Tensor, camera: Tensor) -> Tensor:
     """(B, 17) the square of each keypoint's scale of error, in crop units."""
     placing = PLACING * constant(TOLERANCES, size) * camera[:, 2:].exp()
-    radius = NEAR * size[:, None] * constant((TOLERANCES / 0.075) ** TOL, size)
+    radius = REUSE * NEAR * size[:, None] * constant(np.sqrt(TOLERANCES / np.median(TOLERANCES)), size)
     # In the plane, Student's errors of scale s lie within r with the chance 1 - (1 + r^2 / (TAILS s^2))^(-TAILS / 2).
     outside = (1 - confidence.clamp(1e-3, 1)) ** (2 / TAILS)
     return placing.square() + radius.square() * outside / (TAILS * (1 - outside))
@@ -144,10 +144,9 @@ def _keypoint_term(
 
 
 def _joint_term(points: Tensor, slopes: Tensor, start_points: Tensor) -> Term:
-    """Keeps the limbs' joints near their start in 3D, above all in the depth that keypoints do not show."""
-    deviations, limbs = constant(JOINT_DRIFT, points), slice(COCO.index("left_shoulder"), None)
-    residuals, derivatives = (points - start_points) / deviations, slopes / deviations[:, None]
-    return residuals[:, limbs].flatten(1), derivatives[:, limbs].flatten(1, 2)
+    """Keeps the limbs' joints near their start in 3D, since keypoints do not show depth."""
+    limbs = slice(COCO.index("left_shoulder"), None)
+    return (points - start_points)[:, limbs].flatten(1) / JOINT_DRIFT, slopes[:, limbs].flatten(1, 2) / JOINT_DRIFT
 
 
 def _pose_term(rotations: Tensor, start: Tensor, prior: PosePrior) -> Term:
