@@ -15,6 +15,7 @@ from tasks.depth.data.views import load_depth, rays
 from tasks.depth.geometry.warping import pixel_rays, project
 from tasks.depth.model.network import FusionDepth, ModelConfig
 from tasks.depth.model.refiner import Refiner, level_sizes, step_size
+from tasks.depth.model.scanlines import settle
 from tasks.depth.predict.predictor import PredictConfig, Predictor
 from train_depth import PRESETS, Config
 
@@ -102,3 +103,31 @@ def test_a_sensors_depth_plays_no_part_in_prediction(frames):
     sets = [predictor.prepare(Scene("room", own)) for own in (frames, [replace(f, depth=None) for f in frames])]
     assert sets[0].span == sets[1].span
     assert "anchors" not in sets[0].sample(0, None)
+
+
+def rectified_pair(reference, source):
+    """Rays and a batch in which a depth of 100 / n shifts a point by n pixels."""
+    camera, pose = torch.tensor([[100.0, 0, 32], [0, 100, 16], [0, 0, 1]]), torch.eye(4)
+    pose[0, 3] = -1
+    batch = {"intrinsics": camera.expand(1, 2, 3, 3), "source_from_reference": pose[None, None]}
+    batch |= {"depth_range": torch.tensor([[1.0, 100]]), "images": torch.stack([reference, source])[None]}
+    return pixel_rays(camera[None], (32, 64)), batch
+
+
+def test_settling_finds_a_blank_post_before_a_wall_when_both_start_at_one_wrong_depth():
+    torch.manual_seed(0)
+    wall = 0.4 + 0.6 * torch.rand(3, 32, 80)
+    reference, source = wall[..., :64].clone(), wall[..., 4:68].clone()
+    reference[..., 36:44] = source[..., 27:35] = 0.05
+    start = torch.full((1, 1, 32, 64), 100 / 6).log()
+    shifts = 100 / settle(start, torch.full((1, 1, 1, 1), 0.01), *rectified_pair(reference, source))[0, 0].exp()
+    assert shifts[:, 37:43].numpy() == pytest.approx(9, abs=1)  # the start still pulls a little
+    assert shifts[:, 8:18].numpy() == pytest.approx(4, abs=0.5)
+
+
+def test_settling_without_a_baseline_leaves_the_depth_alone():
+    directions, batch = rectified_pair(*torch.rand(2, 3, 32, 64))
+    batch["source_from_reference"] = torch.eye(4)[None, None]
+    start = torch.full((1, 1, 32, 64), 10.0).log()
+    settled = settle(start, torch.full((1, 1, 1, 1), 0.007), directions, batch)
+    assert settled.exp().numpy() == pytest.approx(10, rel=0.04)

@@ -14,14 +14,13 @@ from tasks.depth.model.convnext import SIZES, ConvNeXt
 from tasks.depth.model.gates import Gate, PlainGate
 from tasks.depth.model.layers import Decoder, Upsampler, conv_block, join, resize_like, to_planar
 from tasks.depth.model.published import PlaneScores, PublishedHeads, TopDown, variance_volume
-from tasks.depth.model.refiner import Refiner
+from tasks.depth.model.refiner import NEAR_SOURCES, Refiner
 from tasks.depth.model.sweep import CUE_SHARPNESS, DARK, Matcher, MultiView, cosine_volume
 from tasks.vision.adapter import Architecture
 from tasks.vision.backbones import imagenet_normalise, make_backbone
 
 OWN_BACKBONES = tuple(SIZES)  # the published model's encoder, which this task builds itself
 LEAST_ANCHORS = 5
-NEAR_SOURCES = 4  # farther ones see round near things, and would outvote them
 SECOND_ZOOM = 1.5  # the second sweep's size and number of planes, against the first's
 SAME_SURFACE = 0.2  # in log depth
 MID_GREY = -1.5  # about the mean log colour of a photo
@@ -223,7 +222,7 @@ class FusionDepth(nn.Module):
         if cfg.refine:
             if size != whole and cfg.eval_zoom > 1 and not cfg.exchange:  # else the branch knows one size and planes
                 multi = self._sweep_again(multi, batch, size)
-            depth = self.refiner(multi[:, :2].detach(), near, size, 0 if for_losses else cfg.eval_rounds)
+            depth = self.refiner(multi[:, :2].detach(), batch, size, 0 if for_losses else cfg.eval_rounds)
         gate, unmatched = enlarged(gate), enlarged(fallback[:, 0])
         return {
             "fused": torch.lerp(unmatched, depth.detach() if cfg.fusion == "cues" else depth, gate).exp(),

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tasks.depth.batch import Batch
-from tasks.depth.geometry.warping import pixel_rays, project, resized, sample
+from tasks.depth.geometry.warping import first_sources, pixel_rays, project, resized, sample
 from tasks.depth.model.layers import join
+from tasks.depth.model.scanlines import settle
 from tasks.depth.model.sweep import DARK, local_contrast
 from tasks.vision.devices import on_cpu
 
@@ -27,6 +28,9 @@ NEIGHBOURS = (
 REACH = 10  # of those
 LARGEST_STEP = 0.1  # in log depth, where there is next to no parallax
 FIRST_LEVEL = 0.2  # it has at least this share of the sweep's pixels
+NEAR_SOURCES = 4  # farther ones see round near things, and would outvote them
+SETTLED_PIXELS = 130_000  # the largest level up to this size is also matched along its rows and columns
+SETTLED_STEP = 0.7  # between the planes of that matching, in pixels of parallax
 CUES, WIDTH = 12, 24
 WIDE_WINDOW = 5  # among the `differences`, that of all sources over 9 x 9 pixels
 LARGEST_DIFFERENCE = 1.5  # between two views; beyond it, they are just different
@@ -102,6 +106,13 @@ def differences(candidates: Tensor, reference: Tensor, sources: Tensor, rays: Te
     ]
 
 
+def settled(maps: Tensor, rays: Tensor, batch: Batch) -> Tensor:
+    """`maps` after semi-global matching with all the sources."""
+    log_depth, confidence = maps.split(1, 1)
+    spacing = SETTLED_STEP * (step_size(log_depth, rays, batch) / log_depth.exp()).mean((2, 3), keepdim=True)
+    return torch.cat([settle(log_depth, spacing, rays, batch), confidence], 1)
+
+
 class Refiner(nn.Module):
     """Scores each candidate from its own cues and those of the pixel, with the same weights for all of them."""
 
@@ -116,11 +127,14 @@ class Refiner(nn.Module):
         """Log depth [B, H, W] at the images' size, from `maps` [B, 2, h, w] of log depth and confidence.
 
         `swept` is the size that the branches saw. The finest level is passed once, and each coarser one once more, up
-        to `rounds` times. 0 is for training: each is passed once, and but for the first only in its middle quarter.
+        to `rounds` times. 0 is for training: each is passed once, but for the first only in its middle quarter, and
+        none is settled.
         """
+        near = first_sources(batch, NEAR_SOURCES) if rounds else batch
         sizes = level_sizes(batch["images"].shape[-2:], swept)
+        settled_size = max((size for size in sizes if size[0] * size[1] <= SETTLED_PIXELS), default=sizes[0])
         for number, size in enumerate(sizes):
-            level = resized(batch, size)
+            level = resized(near, size)
             features, rays = describe(level["images"]), pixel_rays(level["intrinsics"][:, 0], size)
             maps, reference, sources = F.interpolate(maps, size, mode="bilinear"), features[:, 0], features[:, 1:]
             if number and not rounds:
@@ -132,6 +146,8 @@ class Refiner(nn.Module):
             else:
                 for _ in range(min(rounds or 1, len(sizes) - number)):
                     maps = self.choose(maps, reference, sources, rays, level)
+            if rounds and size == settled_size:
+                maps = settled(maps, rays, resized(batch, size))
         return maps[:, 0]
 
     def choose(self, maps: Tensor, reference: Tensor, sources: Tensor, rays: Tensor, batch: Batch) -> Tensor:
