@@ -48,9 +48,12 @@ def main(task: str) -> None:
     else:
         shutil.copytree(stored / "finished", Path("runs") / task)
     (shutil.copy if Path(name).suffix else shutil.copytree)(stored / "data" / source, name)
+    if task == "hmr":  # the stored photo is noise, in which a detector finds nobody
+        Path("my_input.txt").write_text("10 5 20 45")
 
     names: dict[str, Any] = {}
-    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / f"{task}.md").read_text(), re.S)[0], names)
+    page = ROOT / "docs" / ("hmr_predict.md" if task == "hmr" else f"{task}.md")
+    exec(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)[0], names)
     run_script(task, "--mode", "predict", "--checkpoint", f"runs/{task}", "--data", name, "--output_dir", "out")
 
     ours, theirs = (np.array(answer, dtype=float) for answer in both_answers(task, names["result"], Path("out")))
