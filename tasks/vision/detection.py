@@ -104,7 +104,7 @@ class Detector:
     @torch.no_grad()
     def _guesses(self, image: np.ndarray, side: int | None) -> tuple[Tensor, Tensor]:
         """Each query's logits [Q, classes], and its box [Q, 4]: the centre and the size, as shares of the picture's."""
-        height, width = self.input_size(*image.shape[:2], side)
+        height, width = self.input_size(image.shape[0], image.shape[1], side)
         resized = np.array(Image.fromarray(image).resize((width, height), Image.Resampling.BILINEAR))
         pixels = torch.from_numpy(resized) / 255
         if self.preprocessing.get("do_normalize", True):
