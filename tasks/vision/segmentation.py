@@ -90,7 +90,7 @@ class Segmenter:
         from transformers import Sam2VideoInferenceSession
 
         places = dict.fromkeys(("inference_device", "inference_state_device", "video_storage_device"), self.device)
-        session = Sam2VideoInferenceSession(dtype=torch.float32, **places)  # type: ignore[arg-type]
+        session = Sam2VideoInferenceSession(dtype=torch.float32, **places)
         window = Window()
         for number, picture in enumerate(pictures):
             if number == 0 and prompt.box is None:  # clicks do not say how large the object is

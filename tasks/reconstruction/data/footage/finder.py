@@ -93,7 +93,8 @@ class MaskFinder:
 
     def _completed(self, clip: Clip, object_id: int | None) -> Clip:
         """The clip with masks for the frames that lack one. A video's are followed from the nearest that is given."""
-        bare, found = [frame for frame in clip.frames if not frame.has_mask], {}
+        bare = [frame for frame in clip.frames if not frame.has_mask]
+        found: dict[int, Frame] = {}
         for frames, choice in [(bare, None)] if clip.stills else _gaps(clip, object_id):
             try:
                 parts = self._clips(replace(clip, frames=frames), ClipConfig(), choice)
@@ -270,7 +271,7 @@ def _cached_survey(clip: Clip, cfg: ClipConfig) -> Survey:
 
 def _write_frames(clip: Clip, shots: list[Shot], folder: Path) -> list[list[Frame]]:
     """Decode or copy the shots' frames, each shot into a folder of its own."""
-    homes = {}
+    homes: dict[int, Path] = {}
     for shot in shots:
         name = clip.name if len(shots) == 1 else f"{clip.name}_{shot[0]:05d}"
         homes |= dict.fromkeys(shot, folder / name / ("photos" if clip.stills else "frames"))
