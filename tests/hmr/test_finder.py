@@ -19,6 +19,7 @@ from tasks.hmr.data.samples import collate
 from tasks.hmr.geometry.draws import Draws
 from tasks.hmr.geometry.guide import COHERENT_ODDS, FOUND_WITHIN, imitate_finder
 from tasks.hmr.geometry.joints import MIRRORED_GUIDE
+from tasks.hmr.geometry.poses import mirror_rotations
 from tasks.hmr.losses import finder_loss
 from tasks.hmr.model.finder import Head, read_peaks
 from tasks.hmr.model.layers import cell_centres
@@ -104,6 +105,12 @@ def test_it_guides_only_those_without_a_guide_and_a_mirror_mirrors_it(command, t
 
     found, mirrored = (model.finder(images, batch["box"]) for images in (batch["close_up"], batch["close_up"].flip(-1)))
     torch.testing.assert_close(mirrored[:, MIRRORED_GUIDE] * torch.tensor([-1, 1, 1]), found, atol=1e-4, rtol=0)
+    flip, guide = torch.tensor([-1, 1, 1]), batch["guide"] + out["found"]
+    other = model(batch | {"image": batch["image"].flip(-1), "guide": guide[:, MIRRORED_GUIDE] * flip})
+    np.testing.assert_allclose(
+        mirror_rotations(other["rotations"].detach().numpy()), out["rotations"].detach(), atol=1e-5
+    )
+    torch.testing.assert_close(other["camera"] * flip, out["camera"])
     del batch["close_up"]
     with pytest.raises(UserError, match="Give the Reader close_up"):
         model(batch)
@@ -165,20 +172,16 @@ def test_the_maps_that_the_loss_asks_for_decode_to_their_keypoints():
     assert 0.5 < odds[0, 0].sigmoid() < 0.6 and odds[0, 1].sigmoid() < 0.01
 
 
-def test_the_head_learns_which_way_people_face_and_where_their_keypoints_are():
-    """Each keypoint lights a channel of its cell, the same for both sides. Only one more channel tells the backs."""
+def test_backs_are_told_from_fronts_by_what_is_in_the_box():
     torch.manual_seed(0)
-    head, backs = Head(10, 6), torch.arange(64) % 4 == 0
-    places = torch.tensor(1.6 * STANDING - 0.8, dtype=torch.float32) + 0.1 * torch.randn(64, 1, 2)
-    places[backs, :, 0] *= -1
-    near = (-((places[:, :, None] - head.cells) / 0.25).square().sum(-1)).exp().mT
-    parts = torch.cat([near[..., :1], near[..., 1::2] + near[..., 2::2], backs[:, None, None].expand(-1, 36, 1)], -1)
-    keypoints = torch.cat([places, torch.ones(64, 17, 1)], -1)
-    labels = {"box": torch.full((64, 2), 1.7), "keypoints": keypoints, "counts": torch.ones(64, 17, dtype=torch.bool)}
-    pretraining._fit_head(head, parts.half().numpy(), labels, torch.arange(64) < 48, steps=30, seed=0)
-    points, _ = read_peaks(head(parts[48:], labels["box"][48:])[..., :-1].exp(), head.cells)
-    right = (points - places[48:]).norm(dim=-1)[:, 5:] < 0.25
-    assert right[backs[48:]].float().mean() > 0.8 and right[~backs[48:]].float().mean() > 0.8
+    head, backs, box = Head(3, 6).requires_grad_(False), torch.arange(64) % 4 == 0, torch.full((64, 2), 1.2)
+    keypoints = torch.tensor(np.column_stack([STANDING - 0.5, np.ones(17)]), dtype=torch.float32).repeat(64, 1, 1)
+    keypoints[backs, :, 0] *= -1
+    features, in_box = torch.randn(64, 36, 3), (head.cells.abs() < 0.6).all(-1)
+    features[..., 0] = torch.where(in_box, backs[:, None] + 5.0, 20 * features[..., 0])
+    pretraining._fit_facing(head, features.half().numpy(), {"box": box, "keypoints": keypoints}, np.arange(48))
+    facing = head.summary(features[48:], box[48:]) @ head.facing[:-1] + head.facing[-1]
+    assert torch.equal(facing < 0, backs[48:])
 
 
 def test_the_imitations_errors_follow_its_confidence_and_calibration_finds_how():

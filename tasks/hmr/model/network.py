@@ -8,7 +8,8 @@ The spotter and the first estimate are additions. They let a run of minutes lear
 a pose-pretrained backbone and days of training. jotr.py has the network as it was published.
 
 On real data two frozen parts join it: the pose finder (finder.py) guides people who come without a guide, and the
-lifter (lifter.py) gives the first estimate most of its value.
+lifter (lifter.py) gives the first estimate most of its value. Outside training, such a model also looks at the
+mirrored crop, and answers with the mean of the two bodies.
 """
 
 from collections.abc import Mapping
@@ -22,7 +23,7 @@ from common import UserError
 from tasks.hmr.batch import Batch, Outputs
 from tasks.hmr.geometry.body import Body
 from tasks.hmr.geometry.guide import heatmaps, is_blank
-from tasks.hmr.geometry.joints import COCO, QUERIED
+from tasks.hmr.geometry.joints import COCO, MIRRORED, MIRRORED_GUIDE, QUERIED, SKELETON, pick
 from tasks.hmr.model.base import PARTS, ModelConfig, Network, Refinement, quiet
 from tasks.hmr.model.base import SUPERVISED_TERMS as SUPERVISED_TERMS
 from tasks.hmr.model.finder import Finder, FinderFacts, close_up_size
@@ -30,9 +31,12 @@ from tasks.hmr.model.jotr import Jotr
 from tasks.hmr.model.layers import DecoderLayer, FeedForward, PositionCode, cell_centres, encoder
 from tasks.hmr.model.lifter import Lifter
 from tasks.vision.adapter import Architecture
+from tasks.vision.devices import constant
+from tasks.vision.rotations import matrix_to_6d
 
 GUIDE_CLUES = 6 * len(COCO) + 3  # see `_guide_clues`
 TYPICAL_SPREAD = 0.3  # of the spotter's maps, in crop units
+FLIP_X = (-1.0, 1.0, 1.0)
 
 
 class Spotter(nn.Module):
@@ -138,10 +142,16 @@ class MeshNet(Network):
 
     def forward(self, batch: Batch) -> Outputs:
         found = self.find(batch)
-        guide = batch["guide"] if found is None else batch["guide"] + found
+        if found is None:
+            return self.look(batch["image"], batch["guide"], batch)
+        guide = batch["guide"] + found
+        outputs = self.look(batch["image"], guide, batch)
+        in_mirror = self.look(batch["image"].flip(-1), pick(guide, MIRRORED_GUIDE) * constant(FLIP_X, guide), batch)
+        return outputs | self._between(outputs, in_mirror, batch["focal"]) | {"found": found}
 
+    def look(self, image: Tensor, guide: Tensor, batch: Batch) -> Outputs:
         # A first estimate, and the decoder's queries, come from the 2D pose alone: the guide's, or else the spotter's.
-        seen, guided = self.encode(batch["image"], guide)
+        seen, guided = self.encode(image, guide)
         spots, spotted = self.spotter(seen, batch["box"])
         state = self.guide_encoder(_guide_clues(guide, batch, spotted))
         if self.lifter is None:
@@ -166,9 +176,17 @@ class MeshNet(Network):
         bends, betas, camera, _ = estimate.split(PARTS, 1)
         outputs = self.outputs(bends, betas, camera, batch["focal"], located, volume)
         outputs["spots"] = spots
-        if found is not None:
-            outputs["found"] = found
         return outputs
+
+    def _between(self, outputs: Outputs, in_mirror: Outputs, focal: Tensor) -> Outputs:
+        """The mean of a body and of the one seen in a mirror. Their errors differ, and partly cancel."""
+        flip = constant(FLIP_X, focal)
+        rotations = (
+            outputs["rotations"] + pick(in_mirror["rotations"], MIRRORED[: len(SKELETON)]) * flip * flip[:, None]
+        )
+        bends = (matrix_to_6d(rotations / 2) - self.mean_pose()).flatten(1)
+        betas, camera = outputs["betas"] + in_mirror["betas"], outputs["camera"] + in_mirror["camera"] * flip
+        return self.outputs(bends, betas / 2, camera / 2, focal, outputs["located"], outputs["volume"])
 
     def find(self, batch: Batch) -> Tensor | None:
         """The finder's poses of the people without a guide, and zeros for the others. Training only imitates it."""
