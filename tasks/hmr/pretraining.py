@@ -10,7 +10,7 @@ import json
 import logging
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -25,7 +25,7 @@ from common import UserError, added, cached_folder, heartbeat, ranks
 from common.muon import Muon
 from tasks.hmr.batch import Batch
 from tasks.hmr.data.close_ups import CloseUps
-from tasks.hmr.data.mocap import Mocap
+from tasks.hmr.data.mocap import Mocap, stock_poses
 from tasks.hmr.data.prepare import training_guide
 from tasks.hmr.data.random_draws import GUIDE_DRAWS
 from tasks.hmr.data.sketches import draw_sketches
@@ -80,7 +80,13 @@ def finder_facts(cfg: Any) -> dict[str, Any]:
     name = cfg.finder.model
     wanted = name != "none" and cfg.backbone_weights != "none" and cfg.model.network == "spotter"
     if header := next(stored_headers(cfg), None):
-        facts = {key: value for key, value in header["facts"].items() if key == "finder"}
+        keeps = name != "none" and cfg.model.network == "spotter"
+        facts = {key: value for key, value in header["facts"].items() if key == "finder" and keeps}
+        asked = sorted(option for option in cfg.given_options if option.startswith("finder."))
+        if facts and asked and (cfg.init_from or cfg.continue_from):
+            log.warning(f"--{asked[0]} has no effect: the pose finder is that of the weights that the run starts from.")
+        if facts and header["config"]["model"]["guide_width"] != cfg.model.guide_width:
+            raise UserError("--model.guide_width is also the trained lifter's. Keep it, or give --finder.model none.")
         if cfg.init_from and wanted and not facts:
             log.warning(f"{cfg.init_from} has no pose finder, so this run has none. Only a new run trains one.")
         return facts
@@ -90,7 +96,7 @@ def finder_facts(cfg: Any) -> dict[str, Any]:
         architecture = read_architecture(name)
         read_pretrained(name)
     except UserError as error:
-        cause = str(error).split(" Give --backbone_weights")[0]
+        cause = str(error).split(" Give --backbone_weights")[0].rstrip(".") + "."
         raise UserError(
             f"The pose finder's encoder cannot be had. {cause} Give --finder.model its folder, or `none` to do without."
         ) from None
@@ -102,14 +108,15 @@ def pretrain(model: Network, sets: Sequence[DataSet], bodies: Bodies, cfg: Any, 
     """Train the finder and the lifter of a new model, or fetch them from the cache. Every rank must call it."""
     if not isinstance(model, MeshNet) or model.finder is None or any(stored_headers(cfg)):
         return
-    options = FinderConfig(**asdict(cfg.finder) | (DRY_RUN if cfg.dry_run else {}))
+    options = replace(cfg.finder, **DRY_RUN) if cfg.dry_run else cfg.finder
+    # The lifter needs poses to stage, so generated ones stand in for data that has no motion capture.
+    motion = [data for data in sets if isinstance(data, Mocap)] or [Mocap([stock_poses(cfg.stock)], model.close_up)]
+    photos = [data for data in sets if not isinstance(data, Mocap)]
     model.to(device)
     model.finder.encoder.load_pretrained()
-    _train_finder(
-        model.finder, CloseUps(sets, options.crops, model.close_up, bodies.to(device)), options.steps, cfg.seed
-    )
-    motion = [data for data in sets if isinstance(data, Mocap)]
-    if motion and options.lifter_steps:  # otherwise it stays silent, as it starts
+    close_ups = CloseUps([*photos, *motion], options.crops, model.close_up, bodies.to(device))
+    _train_finder(model.finder, close_ups, options.steps, cfg.seed)
+    if options.lifter_steps:
         _train_lifter(model, motion, options.lifter_steps, cfg.guide_noise, cfg.seed)
     ranks.wait_for_all()  # another machine may still be at it
 
@@ -118,10 +125,6 @@ def pretrain(model: Network, sets: Sequence[DataSet], bodies: Bodies, cfg: Any, 
 
 
 def _train_finder(finder: Finder, close_ups: CloseUps, steps: int, seed: int) -> None:
-    if not len(close_ups):
-        raise UserError(
-            "The pose finder needs keypoints or poses to learn from. Add some, or give --finder.model none."
-        )
     source = [_checksum(finder.encoder.net), finder.head.features.in_features, close_ups.identity()]
     trained = nn.ParameterDict({"head": finder.head, "calibration": finder.calibration})
 
@@ -182,7 +185,8 @@ def _fit_head(head: Head, features: np.ndarray, labels: dict[str, Tensor], used:
     _fit_facing(head, features, labels, rows)
 
     def loss() -> Tensor:
-        return finder_loss(*_read(head, features, labels, rng.choice(rows, HEAD_BATCH)), head.cells)
+        maps, keypoints, counts = _read(head, features, labels, rng.choice(rows, HEAD_BATCH))
+        return finder_loss(maps, keypoints, counts, head.cells)
 
     torch.manual_seed(seed)  # for the dropout
     _minimise(loss, head, steps, HEAD_RATE, HEAD_DECAY, "finder")

@@ -91,6 +91,14 @@ def test_a_second_start_trains_nothing_and_a_changed_option_is_noticed(command, 
     assert len(list(tmp_path.glob("cache/hmr/features-*"))) == 2
 
 
+def test_both_networks_are_trained_on_data_without_motion_capture(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("QUARTET_CACHE", str(tmp_path / "cache"))
+    trained = []
+    monkeypatch.setattr(pretraining, "_minimise", lambda *arguments: trained.append(arguments[-1]))
+    pretrained(command, tmp_path, "--data", command[2], "--generated_poses", 0)
+    assert trained == ["finder", "finder", "lifter"]
+
+
 def test_it_guides_only_those_without_a_guide_and_a_mirror_mirrors_it(command, tmp_path):
     model, (motion, photos, _), bodies = pretrained(command, tmp_path)
     model.finder.calibration.copy_(torch.tensor([1.0, 5.0]))  # it has hardly learned, and would be sure of nothing
@@ -142,7 +150,7 @@ def test_close_ups_are_bounded_and_their_labels_turn_with_them(reader, bodies, t
     for person in content["annotations"]:
         person["keypoints"][:15] = [0] * 15  # a set without faces
     photos, motion = reader.read(write_json(tmp_path / "people.json", content)), Mocap([everyday_poses()], 32)
-    for sets, count, expected in (([photos], 1000, (96, 96)), ([photos, motion], 20, (20, 14)), ([motion], 9, (9, 0))):
+    for sets, count, expected in (([photos], 1000, (96, 96)), ([photos, motion], 20, (20, 12)), ([motion], 9, (9, 0))):
         chosen = CloseUps(sets, count, 24, bodies)
         assert (len(chosen), chosen.photo_count) == expected
 

@@ -25,7 +25,7 @@ AUGMENT = AugmentConfig(scale=0.12, rotation=18.0, box_noise=0.04)
 TURNED = 0.08  # share of the photos' close-ups that are put on their side or head
 HELD_OUT = 4  # every so many photos are kept from the head on which the confidences are calibrated
 SURVEYED = 2000  # people of a set who show which keypoints it labels
-AT_ONCE = 16
+AT_ONCE, PROBED = 16, 64
 SEED = 2024  # not the run's, so that runs of any seed share the features
 
 
@@ -57,10 +57,13 @@ class CloseUps:
                 files.update(data.backdrops)
             checksum = zlib.crc32(b"".join(array.tobytes() for array in arrays if array is not None), checksum)
         stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sorted(files) if file.exists()]
-        # A few pictures of either kind stand for the options and the code that make them.
-        probes = [self._batch(numbers) for numbers in (range(len(self))[:4], range(len(self))[-4:])]
-        pictures = [zlib.crc32(probe["image"].numpy(force=True).tobytes()) for probe in probes if probe]
-        return [len(self), checksum, stamps, pictures]
+        # Some samples of either kind stand for the options. They are not rendered: a GPU's last bits vary.
+        for number in spread(range(len(self)), PROBED):
+            with suppress(UserError):
+                sample = self._sample(number)
+                for array in (sample["image"], sample["keypoints"], *sample.get("scene", {}).values()):
+                    checksum = zlib.crc32(np.asarray(array).tobytes(), checksum)
+        return [len(self), checksum, stamps, self.bodies.of().fingerprint]
 
     def batches(self) -> Iterator[dict[str, Tensor]]:
         """A few at a time, less those of damaged photos, which the run names when it draws them.
@@ -96,7 +99,10 @@ class CloseUps:
         (data, index), rng = self.picks[number], np.random.default_rng([SEED, number])
         sample, is_photo = data.sample(index, rng), isinstance(data, Photos)
         sample["detected"][:] = 0  # or it would stand in for missing labels
-        group = data.census.photo_of[index] if isinstance(data, Photos) else number
+        group = number
+        if isinstance(data, Photos):  # a video's frames are so alike that they are held out together
+            sequence = data.records[index].group
+            group = zlib.crc32(sequence.encode()) if sequence else data.census.photo_of[index]
         return sample | {
             "counts": self._labelled[id(data)] & (not is_photo or bool(sample["guide"].any())),
             "is_photo": is_photo,
@@ -127,4 +133,4 @@ def _ever_labelled(data: Photos | Mocap) -> np.ndarray:
     if isinstance(data, Mocap):
         return np.ones(len(COCO), bool)
     keypoints, _ = data.column("keypoints", 1 + len(data) // SURVEYED)
-    return (keypoints[:, GUIDE, 2] > 0).any(0)
+    return keypoints[:, GUIDE, 2].max(0) > 0
