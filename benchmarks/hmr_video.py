@@ -39,7 +39,8 @@ ByFrame = dict[int, Record]
 
 def follow(predictor: Predictor, path: Path, folder: Path) -> tuple[Footage, list[dict[str, ByFrame]]]:
     """Each track's entries, as estimated frame by frame and as smoothed. The output files go into `folder`."""
-    body, estimates, began = predictor.bodies.of(), [], time.process_time()
+    body, began = predictor.bodies.of(), time.process_time()
+    estimates: list[tuple[int, int, Record]] = []  # with their track and frame
 
     def reconstruct(people: list[Person]) -> list[Record]:
         records = predictor.reconstruct(people)

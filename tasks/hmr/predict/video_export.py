@@ -126,6 +126,6 @@ def _numbered(picture: np.ndarray, track: int, mesh: Tensor, camera: np.ndarray)
     pixels = warp(camera, vertices[:, :2] / vertices[:, 2:].clip(1e-3))
     place = np.clip([pixels[:, 0].mean(), pixels[:, 1].min() - 12], 10, np.array(picture.shape[1::-1]) - 10)
     canvas, colour = Image.fromarray(picture), tuple(round(255 * level) for level in PALETTE[track % len(PALETTE)])
-    style = {"anchor": "mm", "font_size": 22, "stroke_width": 1, "stroke_fill": "black"}
-    ImageDraw.Draw(canvas).text(tuple(place), str(track), colour, **style)
+    pen = ImageDraw.Draw(canvas)
+    pen.text(tuple(place), str(track), colour, anchor="mm", font_size=22, stroke_width=1, stroke_fill="black")
     return np.array(canvas)
