@@ -48,13 +48,14 @@ def test_it_learns_and_keeps_each_sets_best_weights(trained):
 
 def test_a_new_process_gives_the_same_scores_and_the_guide_is_scored_too(trained, tmp_path):
     evaluate = ("--mode", "eval", "--checkpoint", trained / "run/model.safetensors", "--output_dir", tmp_path)
-    run(SCRIPT, *evaluate, "--seed", 5)
+    run(SCRIPT, *evaluate, "--seed", 5, "--refine_steps", 0)  # as in training
     assert results(tmp_path) == results(trained / "run")
     assert 0.5 < results(tmp_path)["mocap"]["guide/pck10"] < 0.9
     for guide, expected in (("labels", 1), ("none", 0)):
         run(SCRIPT, *evaluate, "--guide", guide)
         assert results(tmp_path)["photos"]["guide/pck10"] == expected
         assert f"guide: {guide}" in results(tmp_path)["photos"]["protocol"]
+        assert "refined/pck10" in results(tmp_path)["photos"]
 
 
 def test_another_body_is_refused_for_scores_and_noted_for_fine_tuning(trained, smpl_folder, tmp_path):
@@ -71,7 +72,7 @@ def test_another_body_is_refused_for_scores_and_noted_for_fine_tuning(trained, s
 def test_predict_from_keypoints_and_from_a_bare_photo(trained, tmp_path):
     for data, ids in (("people.json", [100, 101, 102, 103]), ("000000000001.jpg", [0])):
         predict = ("--mode", "predict", "--checkpoint", trained / "run", "--output_dir", tmp_path)
-        run(SCRIPT, *predict, "--data", trained / "photos" / data)
+        run(SCRIPT, *predict, "--data", trained / "photos" / data, "--detector", "none")
         people = json.loads((tmp_path / "people.json").read_text())
         assert [person["annotation_id"] for person in people] == ids
         assert torch.tensor(people[0]["keypoints"]).shape == (17, 2)
@@ -139,7 +140,7 @@ def test_the_manuals_python_agrees_with_predict(trained, tmp_path, monkeypatch):
     files, names = set(tmp_path.rglob("*")), {}
     section = (ROOT / "docs/hmr.md").read_text().split("## From Python")[1]
     exec(re.search(r"```python\n(.*?)```", section, re.S)[1], names)
-    predictor, pixels = quartet.load("runs/hmr"), read_image(tmp_path / "my_input.jpg")
+    predictor, pixels = quartet.load("runs/hmr", detector="none"), read_image(tmp_path / "my_input.jpg")
     from_arrays = predictor(pixels, boxes=[box], keypoints=[keypoints_in(box)])
     for result in (names["result"], from_arrays, predictor(pixels / 255, box, keypoints_in(box)[:, :2])):
         for key in ("keypoints", "joints", "pose", "shape"):
@@ -191,11 +192,11 @@ def test_a_run_outlives_the_place_of_its_body_and_backbone(smpl_folder, tmp_path
     final, name = load_file(tmp_path / "run/model.safetensors"), "embedder.embedder.convolution.weight"
     assert torch.equal(final[f"backbone.net.{name}"], pretrained[name])
 
-    photo = tmp_path / "photos/000000000000.jpg"
-    expected = quartet.load(tmp_path / "run")(photo)
+    person = tmp_path / "photos/000000000000.jpg", [10, 5, 20, 45]
+    expected = quartet.load(tmp_path / "run")(*person)
     moved.rename(first)
     with pytest.raises(UserError, match=r"renamed\.npz does not exist.*licence.*body=PATH"):
         quartet.load(tmp_path / "run")
     with pytest.raises(UserError, match=r"not with SMPL_FEMALE\.npz"):
         quartet.load(tmp_path / "run", body=smpl_folder / "SMPL_FEMALE.npz")
-    np.testing.assert_array_equal(quartet.load(tmp_path / "run", body=first)(photo).vertices, expected.vertices)
+    np.testing.assert_array_equal(quartet.load(tmp_path / "run", body=first)(*person).vertices, expected.vertices)
