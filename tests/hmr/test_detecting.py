@@ -127,7 +127,7 @@ def test_photos_and_videos_share_a_folder(detectors, tmp_path, messages):
         predictor(tmp_path / "in/a.mp4", boxes=MIDDLE)
 
 
-def test_a_video_beside_labelled_photos_counts_only_if_it_is_named(tmp_path):
+def test_a_video_beside_labelled_photos_counts_only_if_it_is_named(tmp_path, messages):
     labels = write_json(tmp_path / "set/people.json", coco_content(tmp_path / "set", 1))
     photos = write_photo(tmp_path / "photos/a.png").parent
     (tmp_path / "clips/day").mkdir(parents=True)
@@ -137,6 +137,15 @@ def test_a_video_beside_labelled_photos_counts_only_if_it_is_named(tmp_path):
     assert split_videos([labels.parent]) == ([], [labels.parent])
     assert split_videos([photos, labels, in_set]) == ([in_set], [photos, labels])
     assert split_videos([photos, tmp_path / "clips"]) == ([in_photos, alone], [photos])
+    assert f"Did not read 1 files, such as {in_set}" in messages.text
+
+
+def test_side_files_and_earlier_outputs_do_not_hide_videos(tmp_path, messages):
+    outputs = [f"out/{name}" for name in ("people.json", "a.glb", "a.png", "a_0.bvh", "a_overlay.mp4")]
+    for name in ("a.mp4", "a.info.json", "day/b.mp4", "c.HEIC", *outputs):
+        write_json(tmp_path / name, {})
+    assert split_videos([tmp_path]) == ([tmp_path / "a.mp4", tmp_path / "day/b.mp4"], [])
+    assert "c.HEIC" in messages.text
 
 
 def test_the_benchmark_pairs_one_to_one_and_counts_missed_people_as_wrong():

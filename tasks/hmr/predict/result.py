@@ -30,7 +30,7 @@ class Prediction:
     intrinsics: np.ndarray  # (N, 3, 3) in pixels
     vertices: np.ndarray  # (N, V, 3)
     faces: np.ndarray  # (F, 3) indices of vertices
-    scores: np.ndarray = field(default_factory=lambda: np.zeros(0))  # (N,) the detector's, in photos; else NaN
+    scores: np.ndarray = field(default_factory=lambda: np.zeros(0))  # (N,) the detector's; NaN for given people
     frames: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # (N,) in the video; -1 for a photo
     tracks: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # (N,) one a person and video; -1 for a photo
 

@@ -36,18 +36,25 @@ def split_videos(inputs: Sequence[Path]) -> tuple[list[Path], list[Path]]:
 
     Labels and detections say whom to predict, so with them a video counts only if it is named itself.
     """
-    named, in_folders, others, has_labels = [], [], [], False
+    named, in_folders, others, unread, has_labels = [], [], [], [], False
     for path in inputs:
+        videos = _files_under(path, VIDEO_SUFFIXES)
         if is_video(path):
             named.append(path)
-        elif path.is_dir() and not _has_labels(path) and (videos := _videos_in(path)):
+        elif videos and not _files_under(path, (*IMAGE_SUFFIXES, ".bvh")):  # any .json here is a video's side file
             in_folders += videos
-            others += [path] if _photos_in(path) else []
+            unread += _files_under(path, (".heic", ".heif"))
+        elif videos and not _has_labels(path):
+            in_folders += videos
+            others.append(path)
         else:
             others.append(path)
+            unread += videos
             has_labels |= path.suffix.lower() not in IMAGE_SUFFIXES and not _photos_in(path)
     if has_labels:
-        return list(dict.fromkeys(named)), [path for path in inputs if path not in named]
+        unread, in_folders = unread + in_folders, []
+    if unread := [path for path in unread if path not in named]:
+        log.warning(f"Did not read {len(unread)} files, such as {unread[0]}. Name videos in --data; save HEIC as JPEG.")
     return list(dict.fromkeys(named + in_folders)), others
 
 
@@ -140,11 +147,14 @@ def _photos_in(folder: Path) -> list[Path]:
     return [photo for child in list_folders(folder) for photo in _photos_in(child)]
 
 
-def _videos_in(folder: Path) -> list[Path]:
-    """The videos of a folder or, unless it holds photos, of its sub-folders."""
-    if (videos := list_files(folder, VIDEO_SUFFIXES)) or list_files(folder):
-        return videos
-    return [video for child in list_folders(folder) for video in _videos_in(child)]
+def _files_under(folder: Path, suffixes: Sequence[str]) -> list[Path]:
+    """Such files in a folder and its sub-folders, less those that an earlier prediction wrote."""
+    files = list_files(folder, suffixes)
+    for child in list_folders(folder):
+        is_output = any(child.glob("people.json*")) and any(child.rglob("*.glb"))
+        if not is_output and not child.is_symlink():  # a link may lead in a circle
+            files += _files_under(child, suffixes)
+    return files
 
 
 def _whole_photos(photos: Sequence[Path], unreadable: Skipped) -> dict[Path, list[Detection]]:
