@@ -131,3 +131,9 @@ def test_settling_without_a_baseline_leaves_the_depth_alone():
     start = torch.full((1, 1, 32, 64), 10.0).log()
     settled = settle(start, torch.full((1, 1, 1, 1), 0.007), directions, batch)
     assert settled.exp().numpy() == pytest.approx(10, rel=0.04)
+
+
+def test_settling_keeps_what_is_too_far_for_any_parallax():
+    wall, start = torch.rand(3, 32, 64), torch.full((1, 1, 32, 64), 90.0).log()
+    settled = settle(start, torch.full((1, 1, 1, 1), 0.05), *rectified_pair(wall, wall.roll(-1, 2)))
+    assert settled.exp().numpy() == pytest.approx(90, rel=1e-3)

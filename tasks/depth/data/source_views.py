@@ -17,7 +17,7 @@ OVERLAP_MERIT = 2  # for the share of the reference that it sees, and again for 
 ANGLE_COST = 0.5  # for the log of its angle over the wanted one
 TIME_COST = 0.3  # for the log of its distance in frames: poses drift and things move as time passes
 SAME_SIDE_COST = 0.2  # for lying on the same side in time as a view already chosen
-CLOSE_VIEWS, WIDER = 4, 2.5  # sources after the first so many are wanted at this many times the angle
+CLOSE_VIEWS, WIDER = 4, 2.5  # outside training, sources after the first so many are wanted at this times the angle
 MERIT_NOISE = 0.12  # in training
 _GRID = np.stack(np.meshgrid(np.linspace(0.08, 0.92, 5), np.linspace(0.1, 0.9, 4)), -1).reshape(-1, 2)
 
@@ -89,7 +89,7 @@ class SourcePicker:
         chosen: list[int] = []
         covered = np.zeros(sees.shape[1], bool)
         for _ in range(min(count, len(others))):
-            if len(chosen) == CLOSE_VIEWS:
+            if len(chosen) == CLOSE_VIEWS and rng is None:
                 merit += close - wide
             # Each further view should add what the others miss, and come from the other side in time.
             same_side = np.isin(others > reference, [frame > reference for frame in chosen]) * self.scene.ordered

@@ -29,7 +29,8 @@ def settle(log_depth: Tensor, spacing: Tensor, rays: Tensor, batch: Batch) -> Te
     """Log depth [B, 1, H, W] anew, from planes that lie `spacing` [B, 1, 1, 1] apart in inverse depth."""
     features = _describe(batch["images"])
     farthest = (1 / batch["depth_range"][:, 1, None, None, None] / spacing).ceil()
-    first = (((-log_depth).exp() / spacing).round() - PLANES // 2).maximum(farthest)
+    given = (-log_depth).exp() / spacing  # the number of its plane, counted from infinity
+    first = (given.round() - PLANES // 2).maximum(farthest)
     offsets = torch.arange(PLANES, device=first.device)[:, None, None]
     depths = 1 / ((first + offsets) * spacing)
     pull = PULL * ((depths.log() - log_depth).abs() / PULL_REACH).clamp(max=1)
@@ -38,7 +39,9 @@ def settle(log_depth: Tensor, spacing: Tensor, rays: Tensor, batch: Batch) -> Te
 
     in_dip = (offsets - totals.argmin(1, keepdim=True)).abs() <= SAME_DIP
     weights = (-totals / SOFTNESS).masked_fill(~in_dip, -torch.inf).softmax(1)
-    return -(_without_stairs((weights * (first + offsets)).sum(1, keepdim=True)) * spacing).log()
+    found = _without_stairs((weights * (first + offsets)).sum(1, keepdim=True))
+    # The last few planes before infinity are too far apart to tell anything, and would draw the distance near.
+    return -(given.lerp(found, (given / SAME_DIP - 1).clamp(0, 1)) * spacing).log()
 
 
 def _describe(images: Tensor) -> Tensor:
