@@ -42,7 +42,7 @@ class Adapter(nn.Module, ABC):
     def __init__(self, name: str, architecture: Architecture, in_channels: int) -> None:
         super().__init__()
         self.name, self.architecture, self.in_channels = name, architecture, in_channels
-        with _quiet_transformers() as transformers:
+        with quiet_transformers() as transformers:
             try:
                 config = _make_config(architecture, num_channels=in_channels)
                 self.net: Any = transformers.AutoModel.from_config(config, trust_remote_code=False).float().eval()
@@ -93,7 +93,7 @@ class Adapter(nn.Module, ABC):
         source = self.name if source == "auto" else source
         stored = read_pretrained(source)
         # transformers knows how the names in published files map to those of its present classes.
-        with _quiet_transformers(), torch.random.fork_rng(devices=[]):
+        with quiet_transformers(), torch.random.fork_rng(devices=[]):
             published, report = type(self.net).from_pretrained(
                 None,
                 config=_make_config(self.architecture),
@@ -248,7 +248,7 @@ def make_adapter(name: str, architecture: Architecture, stages: int, in_channels
 
 def read_architecture(name: str) -> Architecture:
     """The architecture of a hub model or folder, from its config.json and preprocessor_config.json."""
-    with _quiet_transformers() as transformers:  # first, so that a missing package is named before any download
+    with quiet_transformers() as transformers:  # first, so that a missing package is named before any download
         settings = read_settings(name, "config.json")
         if not settings:
             raise UserError(f"The backbone {name} has no config.json. Give a model saved by transformers.")
@@ -288,7 +288,7 @@ def _make_config(architecture: Architecture, **changes: Any) -> Any:
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[Any]:
+def quiet_transformers() -> Iterator[Any]:
     """The package, without its progress bars and its reports on the classifier weights that a backbone leaves out."""
     try:
         import transformers

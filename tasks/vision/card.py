@@ -21,7 +21,7 @@ TASKS = {
     "depth": ("depth-estimation", "depth from posed video"),
     "polygons": ("image-segmentation", "building polygons from aerial images"),
     "hmr": ("keypoint-detection", "human meshes from photos"),
-    "reconstruction": ("image-to-3d", "an articulated 3D animal from masked video"),
+    "reconstruction": ("image-to-3d", "an articulated 3D animal from video"),
 }
 
 

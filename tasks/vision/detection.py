@@ -19,7 +19,7 @@ from PIL import Image
 from torch import Tensor
 
 from common import UserError, heartbeat
-from tasks.vision.adapter import _quiet_transformers
+from tasks.vision.adapter import quiet_transformers
 from tasks.vision.predicting import Device, choose_device
 from tasks.vision.pretrained import IMAGENET_MEAN, IMAGENET_STD, WEIGHTS_FILE, read_pretrained, read_settings
 
@@ -167,7 +167,7 @@ def _load(name: str) -> tuple[Any, dict[str, Any]]:
     kind, known = settings.pop("model_type", None), transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING
     if kind not in transformers.CONFIG_MAPPING or transformers.CONFIG_MAPPING[kind] not in known:
         raise UserError(f"{name} is a {kind!r} model, and not an object detector such as {DEFAULT_DETECTOR}.")
-    with _quiet_transformers(), torch.random.fork_rng(devices=[]):  # building must not move the caller's seed
+    with quiet_transformers(), torch.random.fork_rng(devices=[]):  # building must not move the caller's seed
         try:
             config = transformers.AutoConfig.for_model(kind, **settings)
             if resnet := _resnet_in_place_of_timm(config):

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from common import UserError, heartbeat
-from tasks.vision.adapter import _quiet_transformers
+from tasks.vision.adapter import quiet_transformers
 from tasks.vision.backbones import imagenet_normalise
 from tasks.vision.predicting import Device, choose_device
 from tasks.vision.pretrained import WEIGHTS_FILE, read_pretrained, read_settings
@@ -154,7 +154,7 @@ def _load(name: str, size: int) -> Any:
         ) from None
     if (kind := settings.get("model_type")) != "sam2_video":
         raise UserError(f"{name} is a {kind!r} model, and not a SAM 2 for video such as {DEFAULT_SEGMENTER}.")
-    with _quiet_transformers(), torch.random.fork_rng(devices=[]):  # building must not move the caller's seed
+    with quiet_transformers(), torch.random.fork_rng(devices=[]):  # building must not move the caller's seed
         try:
             config: Any = transformers.Sam2VideoConfig.from_dict(settings)
             config.image_size = config.prompt_encoder_config.image_size = size

@@ -250,3 +250,12 @@ def test_the_real_networks_find_the_camel(samples, tmp_path):
     frames = read(tmp_path / "camel")[0].frames
     truths = [np.array(Image.open(root / f"Annotations/270p/camel/{frame.stem}.png")) > 0 for frame in frames]
     assert len(frames) == 2 and all(iou(read_mask(f)[0], truth) > 0.9 for f, truth in zip(frames, truths, strict=True))
+
+
+def test_a_damaged_video_among_others_is_named_and_outputs_stay_out_of_their_folder(stand_ins, tmp_path, caplog):
+    predictor, clip = Predictor.load(WEIGHTS, "cpu"), film(tmp_path / "in/a.mp4", 1)
+    (tmp_path / "in/b.mp4").write_bytes(b"not a video")
+    with pytest.raises(UserError, match="holds inputs"):
+        write_predictions(predictor, [clip], clip.parent)
+    write_predictions(predictor, [clip.parent], tmp_path / "out")
+    assert (tmp_path / "out/a.glb").exists() and "b.mp4" in caplog.text

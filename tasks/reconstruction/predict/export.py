@@ -37,6 +37,8 @@ def write_predictions(predictor: Predictor, paths: Sequence[Path], folder: Path)
     cfg = predictor.config
     clips = [clip for path in paths for clip in trim(find_footage(path), cfg.clips)]
     masked = all(clip.frames and all(frame.mask for frame in clip.frames) for clip in clips)
+    if any(clip.video and clip.video.parent.resolve() == folder.resolve() for clip in clips):
+        raise UserError(f"Outputs would land in {folder}, which holds inputs. Choose another --output_dir.")
     if pictures_given := [clip for clip in clips if clip.frames]:
         plan_outputs(pictures_given, folder)  # so that a wrong --output_dir is told before any mask is looked for
     clips = predictor.finder(clips, cfg.clips)

@@ -26,7 +26,7 @@ from tasks.vision.masks import Mask
 from tasks.vision.progress import progress
 from tasks.vision.segmentation import Prompt, box_of
 from tasks.vision.text import read_json
-from tasks.vision.video import Video
+from tasks.vision.video import Video, VideoError
 
 log = logging.getLogger("quartet")
 
@@ -57,7 +57,8 @@ class MaskFinder:
 
         In prediction, pictures in which the detector sees no animal stay, without a mask.
         """
-        choice, ready, faults = choice_of(cfg), [], []
+        choice, ready = choice_of(cfg), []
+        faults: list[UserError] = []
         if choice:
             self._require_one(clips)
         for clip in clips:
@@ -73,6 +74,8 @@ class MaskFinder:
             except NoAnimal as error:
                 faults.append(error)
                 ready += [clip] if may_guess else []
+            except VideoError as error:
+                faults.append(error)
         if not ready:
             raise faults[0]
         for fault in faults:
@@ -241,6 +244,9 @@ def _report_choice(clip: Clip, survey: Survey, shots: list[Shot], marked: int | 
         only = "" if marked is None else " Only the marked shot is used."
         starts = ", ".join(str(shot[0]) for shot in survey.shots[1:6]) + ", ..." * (len(survey.shots) > 6)
         log.info(f"{clip.name} has {len(survey.shots)} shots, with cuts before frames {starts}.{only}")
+    lone = sum(len(shot) == 1 for shot in survey.shots)
+    if clip.video is None and not clip.stills and lone > max(1, len(survey.shots) / 2):
+        log.warning(f"{clip.name}: most frames are unlike their neighbours. If they are photos, add --clips.stills.")
     if (used := sum(map(len, shots))) < (total := sum(map(len, survey.shots))):
         log.info(
             f"{clip.name}: using {used} of {total} frames, from {shots[0][0]} to {shots[-1][-1]}. --masks.max_frames "

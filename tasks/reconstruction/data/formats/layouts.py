@@ -64,7 +64,10 @@ def find_footage(path: Path, split_lists: bool = False) -> list[Clip]:
         if not videos:
             raise
         clips = []
-    if not videos or any(frame.has_mask for clip in clips for frame in clip.frames):
+    if not videos:
+        return clips
+    if any(frame.has_mask for clip in clips for frame in clip.frames):
+        log.warning(f"{path} has masked frames, so video files such as {videos[0]} are not used. Name them in --data.")
         return clips
     covers = {video.with_suffix("") for video in videos}
     clips = [c for c in clips if sum(f.image.with_suffix("") not in covers for f in c.frames) > MAX_STRAY_PICTURES]
