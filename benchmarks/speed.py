@@ -45,7 +45,10 @@ def data_flags(task: Task) -> list[Any]:
     if "QUARTET_SAMPLES" not in os.environ:
         return []
     root, (train, val) = Path(os.environ["QUARTET_SAMPLES"]).resolve() / task, SAMPLES[task]
-    return ["--data", *(root / path for path in train), *(("--val_data", root / val) if val else ())]
+    flags = ["--data", *(root / path for path in train), *(("--val_data", root / val) if val else ())]
+    # What is learned before the first step does not change a step's cost.
+    unlearned = ["--finder.crops", 32, "--finder.steps", 1, "--finder.lifter_steps", 1]
+    return flags + unlearned if task == "hmr" else flags
 
 
 @dataclass
