@@ -151,7 +151,7 @@ class Config(BaseConfig):
     """Clear the optimizer's moments at that point, as a separate stage would."""
 
     refine_steps: int = added(REFINE_STEPS, before=0)
-    """In `eval` and `predict`: fit each body to its guide, or else to the finder's keypoints. Scored as refined/."""
+    """Fit each body to its guide, or else to the finder's keypoints, in `predict` and for the scores in refined/."""
     detector: str = DEFAULT_DETECTOR
     """In `predict`: finds the people in photos and video without boxes. A hub name, a folder, or `none`."""
     detection: DetectionConfig = field(default_factory=DetectionConfig)
@@ -246,15 +246,15 @@ def add_contrast(terms: dict[str, Tensor], features: Tensor, cfg: Config, pairs:
 @torch.no_grad()
 def evaluate(model: Network, data: Any, bodies: Bodies, cfg: Config, accelerator: Accelerator) -> dict[str, Any]:
     """The baseline answers with the mean pose. The guide is scored too, since it may give the 2D answer away."""
-    totals, guide, refine_steps = Totals(), cfg.guide or "noisy", 0 if cfg.mode == "train" else cfg.refine_steps
+    totals, guide = Totals(), cfg.guide or "noisy"
     for batch in eval_batches(data, cfg, accelerator, EVAL_BATCH, collate):
         batch = prepare(batch, bodies, guide, objective=cfg.objective)
         outputs = model(batch)
-        totals.add({"people": batch["index"], **metrics.score(model, outputs, batch, bodies, refine_steps)})
+        totals.add({"people": batch["index"], **metrics.score(model, outputs, batch, bodies, cfg.refine_steps)})
         terms = compute_losses(model, outputs, batch, losses.labelled_people(batch), cfg)
         terms = add_contrast(terms, contrast.volume_features(model.volume, outputs, batch), cfg)
         totals.add(evaluation.for_each_person(terms, batch), prefix="loss/")
-    protocol = evaluation.protocol(data, bodies, guide, refine_steps, finds_poses=model.close_up > 0)
+    protocol = evaluation.protocol(data, bodies, guide, cfg.refine_steps, finds_poses=model.close_up > 0)
     result = totals.result(protocol + cfg.val_note(len(data)))
     result.pop("people", None)  # it only gave the count
     # Without the learned weights, which change as the run goes on, the totals of all steps can be compared.

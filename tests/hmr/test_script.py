@@ -48,7 +48,7 @@ def test_it_learns_and_keeps_each_sets_best_weights(trained):
 
 def test_a_new_process_gives_the_same_scores_and_the_guide_is_scored_too(trained, tmp_path):
     evaluate = ("--mode", "eval", "--checkpoint", trained / "run/model.safetensors", "--output_dir", tmp_path)
-    run(SCRIPT, *evaluate, "--seed", 5, "--refine_steps", 0)  # as in training
+    run(SCRIPT, *evaluate, "--seed", 5)
     assert results(tmp_path) == results(trained / "run")
     assert 0.5 < results(tmp_path)["mocap"]["guide/pck10"] < 0.9
     for guide, expected in (("labels", 1), ("none", 0)):
