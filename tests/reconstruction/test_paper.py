@@ -15,7 +15,7 @@ from common.options import parse_config
 from tasks.reconstruction import losses
 from tasks.reconstruction.geometry.published_skeleton import fit_published_skeleton
 from tasks.reconstruction.geometry.rendering import to_camera
-from tasks.reconstruction.geometry.skeleton import bone_names, rotation_matrices
+from tasks.reconstruction.geometry.skeleton import Skeleton, bone_names, rotation_matrices
 from tasks.reconstruction.model.deformation import OFFSET_SCALE, per_frame_fields
 from tasks.reconstruction.model.discriminator import make_discriminator
 from tasks.reconstruction.model.fields import StickFigure
@@ -71,9 +71,10 @@ def test_it_learns_when_shrunk_only_in_size(home):
     assert scores["loss/total"] < 0.6 * first["loss/total"] and scores["loss/mask"] < 0.6 * first["loss/mask"]
 
 
-def test_the_exported_file_plays_the_predicted_mesh_and_the_weights_remember_the_stage(home):
+def test_the_exported_file_plays_the_predicted_mesh_and_the_weights_remember_the_stage(home, monkeypatch):
     predictor = Predictor.load(home / "run", "cpu")
     assert predictor.model.legs_follow and (predictor.model.articulator.limits[9, 1:] == 0).all()
+    torch.manual_seed(0)
     torch.nn.init.normal_(predictor.model.articulator.output.weight, std=1)
     torch.nn.init.normal_(predictor.model.fields["offsets"].output.weight, std=3)
     predictor.config.clips.max_frames = 1
@@ -81,8 +82,16 @@ def test_the_exported_file_plays_the_predicted_mesh_and_the_weights_remember_the
     played = to_camera(play_glb(home / "out/walk.glb", 0)[0])
     result = predictor(home / "walk")
     assert np.abs(result.joints).max() > 0.2
-    assert (played - torch.from_numpy(result.vertices[0])).norm(dim=1).mean() < 0.02  # it keeps four bones a vertex
     assert np.array_equal(result.masks[0], np.array(Image.open(home / "out/0_mask.png")) > 0)
+
+    def with_four_bones(skeleton, *pose, skin=Skeleton.skin):
+        """As the file does, which keeps only a vertex's strongest."""
+        strongest, bones = F.pad(skeleton.weights, (1, 0)).topk(4)  # with its root, so that ties fall the same way
+        weights = torch.zeros_like(skeleton.weights).scatter_add(1, (bones - 1).clamp(0), F.normalize(strongest, p=1))
+        return skin(replace(skeleton, weights=weights), *pose)
+
+    monkeypatch.setattr(Skeleton, "skin", with_four_bones)
+    assert (played - torch.from_numpy(predictor(home / "walk").vertices[0])).abs().max() < 1e-3
 
 
 def test_the_networks_have_the_published_sizes():
