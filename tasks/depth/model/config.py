@@ -58,3 +58,5 @@ class ModelConfig:
     """Outside training, the most rounds of refinement at a level. With 0, it is only as thorough as in training."""
     branch_pixels: int = added(0, before=0)
     """Outside training, larger images are shrunk to this for the branches. Training with `refine` sets it."""
+    sliding_contrast: bool = added(True, before=False)
+    """Measure local contrast in a window round each pixel, rather than against the means of fixed blocks."""

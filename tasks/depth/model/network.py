@@ -104,7 +104,7 @@ class FusionDepth(nn.Module):
         if cfg.heads == "light":
             self.single = SingleView(cfg, channels)
         if cfg.contrast:
-            self.matcher = Matcher(channels[1 : cfg.match_stages + 1], cfg.match_channels)
+            self.matcher = Matcher(channels[1 : cfg.match_stages + 1], cfg.match_channels, cfg.sliding_contrast)
         else:
             self.top_down = TopDown(channels[1 : cfg.match_stages + 1], cfg.match_channels, cfg.batch_norm)
         if cfg.heads == "light":

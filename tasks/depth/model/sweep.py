@@ -24,7 +24,7 @@ from tasks.vision.devices import on_cpu
 SCALES = 4  # the cost volume is also averaged over about 3, 7 and 15 cells
 EMBEDDING = 8  # length of the vectors that say which cells lie on one surface
 DARK = 0.02  # added to a colour before its logarithm, so that black is finite
-SURROUNDINGS = 6  # pixels along the side of the area whose mean is taken away
+SURROUNDINGS, SLIDING_WINDOW = 6, 5  # pixels along the side of the area whose mean is taken away
 COLOUR_GAIN = 4  # differences of colour are fainter than those of brightness
 FAINTEST_TEXTURE = 0.03  # contrast below this is noise, and is not amplified
 CHANNELS_AT_ONCE = 8  # so many stay in the CPU's cache, which makes the backward pass several times faster
@@ -38,36 +38,40 @@ CUE_SHARPNESS = 20  # a fixed softmax temperature, so that the cues keep their m
 MIX_CENTRE, MIX_REACH = 2, 2.5
 
 
-def local_contrast(images: Tensor) -> Tensor:
+def local_contrast(images: Tensor, sliding: bool = False) -> Tensor:
     """Colour and brightness against their surroundings, so that faint texture in a shadow counts like any other."""
     brightness = (images + DARK).log()
-    relative = brightness - _surroundings(brightness)
+    relative = brightness - _surroundings(brightness, sliding)
     grey = relative.mean(1, keepdim=True)
-    return join(COLOUR_GAIN * (relative - grey), grey / (_surroundings(grey.abs()) + FAINTEST_TEXTURE))
+    return join(COLOUR_GAIN * (relative - grey), grey / (_surroundings(grey.abs(), sliding) + FAINTEST_TEXTURE))
 
 
-def _surroundings(x: Tensor) -> Tensor:
-    return resize_like(F.avg_pool2d(x, SURROUNDINGS, ceil_mode=True), x)
+def _surroundings(x: Tensor, sliding: bool) -> Tensor:
+    """The local mean. Only in a window that slides does a point look the same wherever it falls in the image."""
+    if not sliding:
+        return resize_like(F.avg_pool2d(x, SURROUNDINGS, ceil_mode=True), x)
+    x = x.contiguous(memory_format=torch.channels_last)
+    return F.avg_pool2d(x, SLIDING_WINDOW, 1, SLIDING_WINDOW // 2, count_include_pad=False)
 
 
 class Matcher(nn.Module):
     """How well the views agree at each depth of each reference cell."""
 
-    def __init__(self, channels: Sequence[int], length: int) -> None:
+    def __init__(self, channels: Sequence[int], length: int, sliding: bool = False) -> None:
         super().__init__()
-        self.width = length + 8
+        self.width, self.sliding = length + 8, sliding
         self.texture = nn.Conv2d(4, self.width, 5, stride=2, padding=2)
         self.levels = nn.ModuleList(nn.Conv2d(c, self.width, 1, bias=False) for c in channels)
         self.describe = nn.Conv2d(self.width, length, 3, padding=1, bias=False)
 
     def features(self, images: Tensor, pyramid: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Matching features, and the layer before them. They have stride 2: a tenth of the depth can be one pixel."""
-        x = self.texture(local_contrast(images))
+        x = self.texture(local_contrast(images, self.sliding))
         for level, encoded in zip(self.levels, pyramid, strict=False):
             x = x + resize_like(level(encoded), x)
         hidden = F.relu(x, inplace=True)
         x = self.describe(hidden).float()
-        return to_planar(x - _surroundings(x)), hidden
+        return to_planar(x - _surroundings(x, self.sliding)), hidden
 
     def forward(
         self, reference: Tensor, sources: Tensor, rays: Tensor, planes: Tensor, batch: Batch
