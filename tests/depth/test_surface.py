@@ -129,6 +129,9 @@ def test_a_surface_ends_where_the_views_do_and_the_turntable_is_upright(tmp_path
     first = picture[: len(picture) // 2, : picture.shape[1] // 4]
     ball, ground = (np.nonzero(np.abs(first - colour).max(-1) < 20)[0] for colour in (BALL, GROUND))
     assert len(ground) > len(ball) > 100  # from below, the floor would be culled
+    close_ups = read_image(tmp_path / "ball_close_ups.png").astype(int)
+    for tile in np.array_split(close_ups[: len(close_ups) // 2], 4, axis=1):
+        assert (np.abs(tile - BALL).max(-1) < 20).mean() > 0.05
 
 
 def test_noise_outliers_and_fat_edges_do_not_reach_the_mesh(tmp_path):
@@ -257,7 +260,7 @@ def test_each_frames_images_hold_its_values_and_no_file_replaces_another(tmp_pat
         frame.image = Path("/input", image)
     frames[0].depth = DepthMap(tmp_path / "confidence" / "b.png", 1000)
     write_predictions(tracer, scenes, tmp_path)
-    assert len([path for path in tmp_path.rglob("*") if path.is_file()]) == 4 * len(frames) + 4 * len(scenes)
+    assert len([path for path in tmp_path.rglob("*") if path.is_file()]) == 4 * len(frames) + 5 * len(scenes)
     for frame, image in zip(frames, images, strict=True):
         assert read_values(tmp_path / "depth_" / image) == pytest.approx(1000 * tracer.trace(frame)[0], abs=0.51)
         assert read_values(tmp_path / "confidence_" / image) / 65535 == pytest.approx(0.9, abs=1e-4)
@@ -270,7 +273,7 @@ def test_each_frames_images_hold_its_values_and_no_file_replaces_another(tmp_pat
         ("pictures", {"000.png"}),
         ("depth_images", {"depth"}),
         ("confidence", {"confidence"}),
-        ("mesh", {"ball_mesh.ply", "ball_turntable.png"}),
+        ("mesh", {"ball_mesh.ply", "ball_turntable.png", "ball_close_ups.png"}),
         ("cloud", {"ball.ply"}),
     ],
 )

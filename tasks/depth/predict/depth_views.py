@@ -18,7 +18,9 @@ from tasks.depth.geometry.warping import pixel_rays
 from tasks.depth.model.network import fused_confidence
 
 CACHED_VIEWS = 24
-LEAST_FACING, LEAST_PLANE_FACING = 0.3, 0.05  # cosines of the steepest slope: 73 degrees, and 87 on a wide plane
+# Cosines of the steepest slope that is kept: 73 degrees near a step in depth, 81 elsewhere, and 87 on a wide plane.
+LEAST_RIM_FACING, LEAST_FACING, LEAST_PLANE_FACING = 0.3, 0.15, 0.05
+RIM_REACH = 2  # pixels from a step
 PLANE_WINDOW, PLANE_DOUBT = 0.08, 0.3  # over this share of the shorter side, a plane's slope varies by less than this
 SLOPE_REACH = 0.005  # slopes are averaged over this share of the shorter side each way, as single pixels are noisy
 MAX_BEND = 0.05  # of a pixel's inverse depth: its second difference, which is 0 on any plane
@@ -113,10 +115,11 @@ def _edges(view: DepthView) -> Tensor:
     window = max(2, round(PLANE_WINDOW * min(view.size)))
     around = F.interpolate(F.avg_pool2d(slopes[None], window, ceil_mode=True), view.size, mode="bilinear")[0]
     on_plane = torch.hypot(*(slopes - around)) < PLANE_DOUBT * torch.hypot(*slopes)
-    smooth = view.facing(slopes) > torch.where(on_plane, LEAST_PLANE_FACING, LEAST_FACING)
+    smooth = torch.ones_like(on_plane)
     smooth[1:-1] &= inverse.diff(2, dim=0).abs() < MAX_BEND * inverse[1:-1]
     smooth[:, 1:-1] &= inverse.diff(2, dim=1).abs() < MAX_BEND * inverse[:, 1:-1]
-    return ~smooth
+    least = torch.where(_largest_near((~smooth).float(), RIM_REACH) > 0, LEAST_RIM_FACING, LEAST_FACING)
+    return ~(smooth & (view.facing(slopes) > least.masked_fill(on_plane, LEAST_PLANE_FACING)))
 
 
 def _inside_photo(frame: Frame, intrinsics: np.ndarray, size: Size) -> np.ndarray:

@@ -19,7 +19,7 @@ from tasks.depth.predict.depth_images import MILLIMETRES, depth_scale, write_con
 from tasks.depth.predict.depth_views import ViewSpool, make_view
 from tasks.depth.predict.ply import write_ply
 from tasks.depth.predict.predictor import FrameResult, Predictor
-from tasks.depth.predict.turntable import turntable
+from tasks.depth.predict.turntable import close_ups, turntable
 from tasks.vision.files import output_stems
 from tasks.vision.images import write_image
 
@@ -164,16 +164,20 @@ def _write_surface(
     else:
         log.info(f"{name}: other views confirm {share:.0%} of the depth.")
 
-    mesh_path, turntable_path, cloud_path = (Path(f"{stem}{end}") for end in ("_mesh.ply", "_turntable.png", ".ply"))
+    ends = ("_mesh.ply", "_turntable.png", "_close_ups.png", ".ply")
+    mesh_path, turntable_path, close_path, cloud_path = (Path(f"{stem}{end}") for end in ends)
     if options.mesh and mesh is None:
         log.warning(
             f"{name} has no mesh: its usable depth forms no surface{' at this --export.voxel' * bool(options.voxel)}."
         )
-        for earlier in (mesh_path, turntable_path):  # of another run, which would pass for this one's
+        for earlier in (mesh_path, turntable_path, close_path):  # of another run, which would pass for this one's
             earlier.unlink(missing_ok=True)
     elif options.mesh and mesh is not None:
         write_ply(mesh_path, origin, mesh.vertices, mesh.colours, faces=mesh.faces)
-        write_image(turntable_path, turntable(mesh, np.stack(views.world_from_cameras)))
+        cameras = np.stack(views.world_from_cameras)
+        cameras[:, :3, 3] -= origin
+        write_image(turntable_path, turntable(mesh, cameras))
+        write_image(close_path, close_ups(mesh, cameras, views[0].intrinsics, views[0].size))
         log.info(f"{name}: {len(mesh.faces)} triangles, from voxels of {voxel:.3g}, in {mesh_path}")
 
     if options.cloud and trusted and mesh is not None:
@@ -205,8 +209,12 @@ def _file_names(scenes: list[Scene], stems: list[Path]) -> list[str]:
     for number, name in enumerate(names, start=1):
         if counts[name.lower()] > 1:
             name = f"{name}_{number}"
-        while {name.lower(), f"{name.lower()}_mesh"} & taken or f"{name.lower()}_turntable" in frame_names:
+        while {name.lower(), f"{name.lower()}_mesh"} & taken or _picture_names(name) & frame_names:
             name = f"{name}_{number}"
         taken |= {name.lower(), f"{name.lower()}_mesh"}
         names[number - 1] = name
     return names
+
+
+def _picture_names(scene: str) -> set[str]:
+    return {f"{scene.lower()}_turntable", f"{scene.lower()}_close_ups"}

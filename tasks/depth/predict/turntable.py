@@ -1,12 +1,12 @@
-"""A picture of a mesh from above and from all sides, in colour and as shaded geometry that is tinted by height."""
+"""Pictures of a mesh from all sides, in colour and as geometry that is tinted by height, and from close by."""
 
 import numpy as np
 import torch
 
-from common import heartbeat
+from common import heartbeat, spread
 from tasks.depth.predict.meshing import Mesh
 from tasks.vision.images import colourise, picture_grid
-from tasks.vision.raster import rasterize
+from tasks.vision.raster import Fragments, project, rasterize
 
 TURNS = (0, 90, 180, 270)  # degrees; the first looks the way that the cameras do
 ELEVATION = np.radians(40)
@@ -19,6 +19,7 @@ LEVEL_DOUBT = 0.02  # how far the cameras' x axes are expected to be off level, 
 LIGHT = np.array([-0.4, -0.25, -0.88])  # towards the lamp, in the eye's axes
 TINT = 0.45  # the share of the colour that shows height
 AMBIENT = 0.2
+STEP_ASIDE = np.array([0.06, -0.06, -0.06])  # of a close-up from its camera, as shares of the median depth
 BACKGROUND = (0.68, 0.73, 0.8)  # both black and white things show against it
 
 
@@ -43,12 +44,31 @@ def turntable(mesh: Mesh, world_from_cameras: np.ndarray) -> np.ndarray:
         eye_from_world = np.stack([right, np.cross(forward, right), forward])
         fragments = rasterize(_framed(points @ eye_from_world.T + (0, 0, DISTANCE), size), faces, size)
         light = AMBIENT + (1 - AMBIENT) * (normals @ (LIGHT @ eye_from_world)).clip(0)
-        paint = torch.from_numpy(np.column_stack([mesh.colours / 255, light[:, None] * tint])).float()
-        picture = fragments.to_image(fragments.interpolate(paint))[0].permute(1, 2, 0).numpy()
-        drawn = fragments.mask[0, ..., None].numpy()
-        coloured.append(np.where(drawn, picture[..., :3], BACKGROUND))
-        shaded.append(np.where(drawn, picture[..., 3:], 1))
+        coloured.append(_painted(fragments, mesh.colours / 255, BACKGROUND))
+        shaded.append(_painted(fragments, light[:, None] * tint, (1, 1, 1)))
     return picture_grid([coloured, shaded], [f"{turn} degrees" for turn in TURNS])
+
+
+def close_ups(mesh: Mesh, world_from_cameras: np.ndarray, intrinsics: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """uint8 RGB: the mesh from beside and above some of the cameras, which are in its coordinates."""
+    normals, faces = mesh.normals(), torch.from_numpy(mesh.faces).long()
+    shrink = min(1.0, max(TILE) / max(size))
+    size, lens = (round(shrink * size[0]), round(shrink * size[1])), np.diag([shrink, shrink, 1]) @ intrinsics
+    coloured, shaded = [], []
+    for pose in spread(list(world_from_cameras), len(TURNS)):
+        heartbeat()
+        points = (mesh.vertices - pose[:3, 3]) @ pose[:3, :3]
+        points = points - np.median(np.abs(points[:, 2])) * STEP_ASIDE
+        fragments = rasterize(project(torch.from_numpy(points)[None], torch.from_numpy(lens)), faces, size)
+        light = AMBIENT + (1 - AMBIENT) * (normals @ (pose[:3, :3] @ LIGHT)).clip(0)
+        coloured.append(_painted(fragments, mesh.colours / 255, BACKGROUND))
+        shaded.append(_painted(fragments, np.repeat(light[:, None], 3, 1), BACKGROUND))
+    return picture_grid([coloured, shaded])
+
+
+def _painted(fragments: Fragments, colours: np.ndarray, background: tuple[float, ...]) -> np.ndarray:
+    picture = fragments.to_image(fragments.interpolate(torch.from_numpy(colours).float()))[0].permute(1, 2, 0)
+    return np.where(fragments.mask[0, ..., None].numpy(), picture.numpy(), background)
 
 
 def _down(world_from_cameras: np.ndarray) -> np.ndarray:
