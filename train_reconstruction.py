@@ -46,6 +46,7 @@ from common import (
 from tasks.moved import renamed
 from tasks.reconstruction import losses
 from tasks.reconstruction.batch import Batch, Outputs
+from tasks.reconstruction.data.anatomy import settle_anatomy
 from tasks.reconstruction.data.dataset import ClipConfig, Windows, all_frames, flatten_windows, species_windows
 from tasks.reconstruction.data.demo import demo_data
 from tasks.reconstruction.data.facts import Facts, load_feature_network, prepare_validation, settle_facts, stored_space
@@ -112,6 +113,14 @@ class LossConfig:
     """In the discriminator's own loss: its squared slope at real masks."""
     late_features: float = 1.0
     """In place of `features`, from --stages.late_features_from."""
+    facing: float = 1.0
+    """The head should be at the end that leads when the animal moves."""
+    crossing: float = added(8.0, before=0.0)
+    """Legs should hardly swing sideways, and not pass through each other."""
+    correction: float = 5.0
+    """The encoder's first look should need no correction."""
+    rehearsed_shifts: float = 5.0
+    """The corrector's error on the model's own pictures."""
 
 
 LossWeights = LossConfig  # its name in release 1.0.0
@@ -125,9 +134,9 @@ class Config(BaseConfig):
     data_options = ("clips", "keypoints", "aux_data")
     input_options = (*BaseConfig.input_options, "aux_data")
 
-    max_steps: int = 2400
-    eval_every: int = 600
-    save_every: int = 600
+    max_steps: int = 1600
+    eval_every: int = 400
+    save_every: int = 400
     val_samples: int = added(2100, before=0)  # frames; DAVIS 2017's stay whole
     batch_size: int = 4
     backbone_lr_scale: float = 0.3
@@ -172,7 +181,7 @@ class Config(BaseConfig):
 # The defaults above are `quick`. `demo` applies on top of them when there is no --data.
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "demo": {"max_steps": 1200, "model": {"backbone": "tiny", "backbone_stages": 2}, "backbone_lr_scale": 1.0},
+    "demo": {"model": {"backbone": "tiny", "backbone_stages": 2}, "backbone_lr_scale": 1.0},
     "paper": PAPER,  # 3D-Fauna's networks, losses and schedule
 }
 
@@ -187,13 +196,14 @@ def load_data(cfg: Config, device: str) -> tuple[list[Windows], list[Windows], d
     photos = [] if cfg.overfit else reader.photos(cfg.aux_data)
     facts, space = settle_facts(cfg, clips, photos, device)  # the species, the kind of viewpoint and the features' PCA
     store = space.cache(all_frames(clips + photos))  # the feature targets are frozen, so they are computed once
-    prepare_validation(val_sets, cfg, facts, space)
 
     # A continuous azimuth would have to jump between a frame and its mirror image.
     options = replace(cfg.clips, flip=cfg.clips.flip and not facts["continuous"])
     sizes, species = (cfg.model.input_size, cfg.model.render_size), len(facts["species"])
     train_sets = species_windows(clips, store, options, sizes, species)
     aux_sets = species_windows(photos, store, replace(options, window=1), sizes, species)
+    settle_anatomy(cfg, facts, train_sets + aux_sets)  # each species' number of legs, and which end is its front
+    prepare_validation(val_sets, cfg, facts, space)
     return train_sets, aux_sets, val_sets, facts
 
 
@@ -216,13 +226,15 @@ def compute_losses(
         terms |= losses.scored_terms(outputs, batch, cfg.model.unit_features)
     elif stage.estimate:
         terms["hypothesis"] = losses.hypothesis_loss(outputs, stage)
+    if stage.estimate and cfg.clips.facing != "unknown":
+        terms["facing"] = losses.facing_loss(outputs, batch)
+    if stage.keep_apart:
+        terms["crossing"] = losses.crossing_loss(outputs)
     if stage.probe:  # once the distance field learns, these keep it a smooth distance
         terms["eikonal"] = (outputs["slope"] - 1).square().mean()
         terms["curvature"] = outputs["curvature"].square().mean()
         terms["revival"] = outputs["lost_shape"].abs().mean()
-    if stage.rehearse:
-        terms["rehearsed_view"] = outputs["rehearsed_view"].square().mean()
-        terms["rehearsed_legs"] = outputs["rehearsed_legs"].square().mean()
+    terms |= losses.practice_terms(outputs, stage)  # on the model's own pictures, whose poses are known
     if stage.random_view and discriminator is not None:
         terms["adversarial"] = discriminator.fooling_loss(outputs["random_alpha"], outputs["species"])
     return {"total": losses.weighted_sum(terms, losses.weights_at(stage, vars(cfg.loss))), **terms}

@@ -30,6 +30,9 @@ class Batch(TypedDict):
     jitter: NotRequired[Tensor]  # [N, 3] factors on the input's brightness, contrast and saturation
     noise: NotRequired[Tensor]  # [N, NOISE_SIZE]
 
+    # Only for a species whose front is known.
+    facing: NotRequired[Tensor]  # [N] from -1 if it surely faces left, to 1 for right
+
     # Only from `losses.targets`.
     overlap: NotRequired[Tensor]  # [N, S, S] 1 where colours and features count. Otherwise, where `mask` is full
 
@@ -54,7 +57,7 @@ class Rendering(TypedDict):
     view: Tensor  # [N, 3] elevation, azimuth and roll, in radians
     position: Tensor  # [N, 3] in the view frame
     joints: Tensor  # [N, J, 3] radians
-    offsets: Tensor  # [N, V, 3] from the rest shape; zeros [N, 1, 3] before deformation begins
+    offsets: Tensor  # [N, V, 3] from the symmetric rest shape; zeros [N, 1, 3] while there are none
     species: Tensor  # [D] the bank's code, without gradients
 
 
@@ -69,13 +72,18 @@ class Extras(TypedDict, total=False):
     chosen_weight: Tensor  # [N] of its image losses
     # search
     best_hypothesis: Tensor  # [N] 0 to 3
+    # keep_apart
+    leg_gaps: Tensor  # [N, 2, 3] how far each joint of a left leg is to the left of its twin, at the front and back
     # probe
     slope: Tensor  # [points] the length of the distance field's gradient
     curvature: Tensor  # [points] its Laplacian near the surface
     lost_shape: Tensor  # [points] the learned distance if the surface has vanished, and otherwise 0
     # rehearse
-    rehearsed_view: Tensor  # [windows, 7] errors of the heading, elevation, roll and position
+    rehearsed_view: Tensor  # [windows, 7 or 10] errors of the azimuth or its quadrant, elevation, roll and position
     rehearsed_legs: Tensor  # [windows, M, 2] errors of the markers, in the view frame's units
+    # correct, if the model has a corrector
+    correction: Tensor  # [N, M, 2] from the corrected places of the handles to those of the encoder's first look
+    rehearsed_shifts: Tensor  # [windows, corrections x M, 2] errors of the places that it aimed at; only with rehearse
     # random_view
     random_alpha: Tensor  # [N, S, S] the silhouette from a random azimuth
 

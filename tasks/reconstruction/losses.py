@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tasks.reconstruction.batch import Batch, Extras, Outputs, Rendering
-from tasks.reconstruction.geometry.skeleton import rotation_matrices
+from tasks.reconstruction.geometry.skeleton import SPINE_BONES, rotation_matrices
 from tasks.reconstruction.model.fields import as_unit_features
 from tasks.reconstruction.model.stages import Stage
 from tasks.vision.raster import take
@@ -20,6 +20,8 @@ from tasks.vision.raster import take
 Tensors = dict[str, Tensor]
 POSITION_UNIT = 4  # a shift this long counts like a change of 1 in the rotation matrix
 SAME_VIEW_COSINE = 0.7  # of about 45 degrees
+SIDE_ON = 0.3  # the least sine of the azimuth, where it is certain which way the animal faces
+LEG_GAP = 0.25  # between the axes of two legs that touch
 FILLED = 0.9  # the share of a pixel from which its colour is the animal's alone
 SCORE_WEIGHTS = {"mask": 5, "distance": 50, "color": 1, "features": 500}  # of the loss that a score predicts
 UNIT_VARIANCE = 1 / 64  # of a channel under --model.unit_features, where it is otherwise 1
@@ -29,6 +31,7 @@ PAPER_WEIGHTS = {
     "mask": 100.0,
     "distance": 1000.0,
     "coverage": 0.0,
+    "crossing": 0.0,
     "color": 1.0,
     "features": 10.0,
     "late_features": 1.0,
@@ -114,6 +117,8 @@ def stage_behind(out: Extras) -> Stage:
         estimate="scores" in out,
         search="best_hypothesis" in out,
         scored="chosen_score" in out,
+        correct="correction" in out,
+        keep_apart="leg_gaps" in out,
         seed=(0, 0) if "slope" in out else None,
         rehearse="rehearsed_view" in out,
         random_view="random_alpha" in out,
@@ -187,6 +192,33 @@ def hypothesis_loss(out: Outputs, stage: Stage | None = None) -> Tensor:
     if (stage or stage_behind(out)).search:
         loss = loss + F.cross_entropy(out["scores"], out["best_hypothesis"])
     return loss
+
+
+def facing_loss(out: Rendering, batch: Batch) -> Tensor:
+    """The animal should point to the side where its front is seen, and the more so the clearer that is."""
+    if "facing" not in batch:  # nothing told where this species has its front
+        return out["view"].new_zeros(())
+    shortfall = SIDE_ON * batch["facing"].abs() - batch["facing"].sign() * out["view"][:, 1].sin()
+    return (batch["facing"].abs() * shortfall.clamp(min=0).square()).mean()
+
+
+def crossing_loss(out: Outputs) -> Tensor:
+    """Legs should swing along the body and stay on their own sides, so that neither passes through the other."""
+    sideways = out["joints"][:, 2 * SPINE_BONES :, 1:].square().mean()
+    return sideways + (LEG_GAP - out["leg_gaps"]).clamp(min=0).square().mean()
+
+
+def practice_terms(out: Outputs, stage: Stage) -> Tensors:
+    """The errors on the model's own pictures, and the corrector's lesson to the encoder, as far as they have begun."""
+    terms = {}
+    if stage.rehearse:
+        terms["rehearsed_view"] = out["rehearsed_view"].square().mean()
+        terms["rehearsed_legs"] = out["rehearsed_legs"].square().mean()
+    if "rehearsed_shifts" in out:
+        terms["rehearsed_shifts"] = out["rehearsed_shifts"].abs().mean()
+    if "correction" in out:
+        terms["correction"] = out["correction"].square().mean()
+    return terms
 
 
 def _same_hypothesis(out: Rendering, window: int) -> Tensor:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from common import UserError, divisible_batch
+from tasks.reconstruction.data.anatomy import given_legs
 from tasks.reconstruction.data.extractors import Extractor, kind_without_files
 from tasks.reconstruction.data.footage.options import choice_of
 from tasks.vision.dino import DINO_WEIGHTS, V1_WEIGHTS
@@ -25,6 +26,7 @@ def validate_options(cfg: Any) -> None:
     cfg.model.validate()
     cfg.masks.validate()
     choice_of(cfg.clips)
+    given_legs(cfg.clips.legs)
     if not 0 <= cfg.clips.held_out_gap <= MAX_GAP:
         raise UserError(f"--clips.held_out_gap is a share of each video, from 0 to {MAX_GAP}.")
     for minimum, group, names in (
@@ -33,6 +35,7 @@ def validate_options(cfg: Any) -> None:
         (0, "clips.", ("skip_first", "skip_last", "held_out_stills", "color_jitter")),
         (1, "clips.", ("window", "stride", "min_frames", "max_frames", "object_id")),
         (1, "model.", ("layers", "deformations", "bank_size", "bank_top", "extent", "grid_stride", "probe_points")),
+        (0, "model.", ("corrections",)),
         (3, "model.", ("octaves",)),
         (8, "model.", ("input_size", "render_size", "width", "code_size")),
         (0, "", ("field_lr_scale", "refine_steps")),

@@ -11,7 +11,7 @@ PAPER: dict[str, Any] = {
     "stages": PAPER_STAGES,
     "loss": PAPER_WEIGHTS,
     "published_losses": True,
-    "clips": {"window": 1, "color_jitter": 0.0},
+    "clips": {"window": 1, "color_jitter": 0.0, "facing": "unknown"},
     "max_steps": 900_000,
     "batch_size": 6,
     "learning_rate": 1e-4,

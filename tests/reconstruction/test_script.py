@@ -1,16 +1,12 @@
-import json
-import os
 import re
 import shutil
 import struct
-import subprocess
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from scipy.spatial.transform import Rotation
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from common import UserError
@@ -21,6 +17,7 @@ from tasks.reconstruction.geometry.rendering import to_screen
 from tasks.reconstruction.predict.predictor import Predictor
 from tasks.vision.raster import project, rasterize
 from tests.cli import ROOT, metric_rows, results, run
+from tests.glb import Player, validate
 from tests.reconstruction.tiny import TINY_MODEL, write_data, write_video
 
 SCRIPT = "train_reconstruction.py"
@@ -59,43 +56,16 @@ def test_predict_writes_masks_and_scores_refinement_apart(home):
     ours, truth = (np.array(Image.open(home / path)) > 0 for path in ("out/3_mask.png", "new/masks/3.png"))
     assert (ours & truth).sum() / (ours | truth).sum() > 0.72
     assert Image.open(home / "out/new_turntable.gif").n_frames == 24 and (home / "out/3.png").exists()
+    assert Player(home / "out/new_textured.glb").gltf["images"]
 
 
 def play_glb(path, frame):
-    """The file's vertices and faces at a key frame, by the rules of the glTF specification."""
-    raw = path.read_bytes()
-    (length,) = struct.unpack_from("<I", raw, 12)
-    gltf, binary = json.loads(raw[20 : 20 + length]), raw[28 + length :]
-
-    def read(number):
-        accessor = gltf["accessors"][number]
-        view = gltf["bufferViews"][accessor["bufferView"]]
-        kind = {5121: "u1", 5125: "<u4", 5126: "<f4"}[accessor["componentType"]]
-        return np.frombuffer(binary[view["byteOffset"] :][: view["byteLength"]], kind).reshape(accessor["count"], -1)
-
-    (animation,), (skin,), nodes = gltf["animations"], gltf["skins"], gltf["nodes"]
-    for channel in animation["channels"]:
-        sampler = animation["samplers"][channel["sampler"]]
-        keys = read(sampler["output"]).reshape(len(read(sampler["input"])), -1)
-        nodes[channel["target"]["node"]][channel["target"]["path"]] = keys[frame].copy()
-
-    def place(number, parent):
-        node, local = nodes[number], np.eye(4)
-        local[:3] = np.c_[Rotation.from_quat(node["rotation"]).as_matrix(), node["translation"]]
-        node["world"] = parent @ local
-        for child in node.get("children", ()):
-            place(child, node["world"])
-
-    place(skin["skeleton"], np.eye(4))
-    unbind = read(skin["inverseBindMatrices"]).reshape(-1, 4, 4).mT
-    bones = np.stack([nodes[joint]["world"] for joint in skin["joints"]]) @ unbind
-    (primitive,) = gltf["meshes"][0]["primitives"]
-    data = {name: read(number) for name, number in primitive["attributes"].items()}
-    mixture = next(node["weights"] for node in nodes if "mesh" in node)
-    rest = data["POSITION"] + sum(w * read(t["POSITION"]) for w, t in zip(mixture, primitive["targets"], strict=True))
-    posed = np.einsum("vk,vkij,vj->vi", data["WEIGHTS_0"], bones[data["JOINTS_0"]], np.c_[rest, np.ones(len(rest))])
-    faces = read(primitive["indices"]).reshape(-1, 3).astype(int)
-    return torch.tensor(posed[:, :3]).float(), torch.tensor(faces), data["COLOR_0"]
+    """The file's vertices and faces at a key frame, and its vertex colours."""
+    player = Player(path)
+    (primitive,) = player.gltf["meshes"][0]["primitives"]
+    faces = player.read(primitive["indices"]).reshape(-1, 3).astype(int)
+    posed = player.vertices_at(frame / 24)[path.stem]
+    return torch.tensor(posed).float(), torch.tensor(faces), player.read(primitive["attributes"]["COLOR_0"])
 
 
 @pytest.mark.parametrize("frame", [0, 8])
@@ -109,14 +79,9 @@ def test_the_exported_file_plays_back_the_predicted_masks(home, frame):
 
 
 def test_the_khronos_validator_accepts_the_file(home):
-    if not os.environ.get("QUARTET_GLTF_VALIDATOR"):
-        pytest.skip("QUARTET_GLTF_VALIDATOR, a folder whose node_modules holds gltf-validator, is not set")
-    program = """require('gltf-validator').validateBytes(new Uint8Array(require('fs').readFileSync(process.argv[1])))
-        .then(report => console.log(JSON.stringify(report)))"""
-    command = ["node", "-e", program, home / "out/new.glb"]
-    report = json.loads(subprocess.check_output(command, cwd=os.environ["QUARTET_GLTF_VALIDATOR"]))
-    assert report["issues"]["numErrors"] == report["issues"]["numWarnings"] == 0, report["issues"]["messages"][:5]
-    assert report["info"]["hasSkins"] and report["info"]["hasMorphTargets"] and report["info"]["animationCount"] == 1
+    for name in ("new.glb", "new_textured.glb"):
+        info = validate(home / "out" / name)
+        assert info["hasSkins"] and info["hasMorphTargets"] and info["animationCount"] == 1
 
 
 def test_predict_can_guess_a_missing_mask_from_its_own_features(home, tmp_path):

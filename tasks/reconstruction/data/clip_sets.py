@@ -84,8 +84,11 @@ class ClipSet:
             return []
         if clip.frames[0] in self.annotated:
             return self.annotated[clip.frames[0]]
-        whole = self.wholes.get(clip.frames[-1]) or joined([self.earlier.get(clip.frames[0], []), clip.frames])
-        return annotated_frames(replace(clip, frames=whole), self.annotations)
+        return annotated_frames(replace(clip, frames=self.whole(clip)), self.annotations)
+
+    def whole(self, clip: Clip) -> Sequence[Frame]:
+        """All frames of the clip's video. After `keep`, only an annotated video is still known whole."""
+        return self.wholes.get(clip.frames[-1]) or joined([self.earlier.get(clip.frames[0], []), clip.frames])
 
     def parting(self, clip: Clip) -> tuple[int, int]:
         """The numbers of the video's last training frame, or -1, and of its first held-out one."""
@@ -99,16 +102,17 @@ class ClipSet:
             return
         chosen, starts = np.array(indices), np.cumsum([0, *(len(clip.frames) for clip in self.groups)])
         bounds = np.searchsorted(chosen, starts)
-        groups, earlier, annotated, parted = [], {}, {}, {}
+        groups, earlier, annotated, parted, wholes = [], {}, {}, {}, {}
         for number in np.flatnonzero(np.diff(bounds)):
             clip = self.groups[number]
             frames = taken(clip.frames, chosen[bounds[number] : bounds[number + 1]] - starts[number])
             groups.append(replace(clip, frames=frames))
             if not clip.stills and (with_keypoints := self.keypoint_frames(clip)):
                 annotated[frames[0]], parted[frames[0]] = with_keypoints, self.parting(clip)
+                wholes[frames[-1]] = self.whole(clip)
             if self.earlier and (before := self.earlier.get(clip.frames[0])):
                 earlier[frames[0]] = taken(before, np.array(spread(range(len(before)), len(frames))))
-        self.groups, self.clips = groups, _animals(groups)
+        self.groups, self.clips, self.wholes = groups, _animals(groups), wholes
         self.earlier, self.annotated, self.parted, self.note = earlier, annotated, parted, note
 
     def readable(self, frames: Sequence[Frame], store: FeatureStore | None = None) -> list[Frame]:

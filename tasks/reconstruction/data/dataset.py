@@ -16,6 +16,7 @@ from torch import Tensor
 
 from common import UserError, added, random_window, sweep_window, window_count
 from tasks.reconstruction.batch import NOISE_SIZE, Batch
+from tasks.reconstruction.data.facing import facing
 from tasks.reconstruction.data.features import FeatureStore, LiveFeatures
 from tasks.reconstruction.data.formats.flow import read_flow
 from tasks.reconstruction.data.records import Clip, Frame, read_background, read_mask
@@ -73,6 +74,10 @@ class ClipConfig:
     """LEFT TOP RIGHT BOTTOM of the animal in pixels, in place of a click or with it."""
     prompt_frame: int | None = None
     """The frame that the click or the box is in, counted from 0. Default: the first."""
+    facing: Literal["auto", "left", "right", "unknown"] = added("auto", before="unknown")
+    """Which end is the head: as motion or else the outline shows, or this one in the first frame of each video."""
+    legs: tuple[str, ...] = ()
+    """0, 2 or 4, or SPECIES=N for some species. Default: 4, or 0 for a species whose masks show none."""
 
 
 def trim(clips: list[Clip], cfg: ClipConfig) -> list[Clip]:
@@ -210,6 +215,7 @@ class Windows:
         self.all_frames = all_frames(clips)
         self.has_flow = cfg.window > 1 and bool(having(self.all_frames, "flow").any())
         self.has_background = bool(having(self.all_frames, "background").any())
+        self.front: Sequence[float] = ()  # which features lie at the animal's front; see `settle_anatomy`
         self.cache: dict[Frame, Arrays] = {}
         self.cache_bytes = cache_share * CACHE_BYTES
         if short := [clip.name for clip in clips if not clip.stills and len(clip.frames) < cfg.window]:
@@ -309,6 +315,8 @@ class Windows:
         if frame in self.cache:
             return self.cache[frame]
         crop = load_crop(frame, self.store, *self.sizes)
+        if self.front:
+            crop["facing"] = facing(self.front, crop["features"], crop["mask"])
         if self.has_background:
             crop["has_background"] = np.array(frame.background is not None, np.float32)
             crop["background"] = crop["image"]
@@ -337,6 +345,8 @@ def _mirrored(window: Arrays) -> Arrays:
     window = {key: value[..., ::-1].copy() if value.ndim > 2 else value for key, value in window.items()}
     if "flow" in window:
         window["flow"][:, 0] *= -1
+    if "facing" in window:
+        window["facing"] = -window["facing"]
     return window
 
 

@@ -23,12 +23,13 @@ log = logging.getLogger("quartet")
 # features           a `FeatureSpace`
 # feature_network    whether the weights hold the network that gives the features; only if true
 # backbone           the architecture of a backbone from the hub or a folder; only if it is one
+# anatomy            for each species, its legs, its front and its mean descriptor; only if an option asks for them
 Facts = dict[str, Any]
 
 
 def settle_facts(cfg: Any, clips: list[Clip], photos: list[Clip], device: str) -> tuple[Facts, FeatureSpace]:
     """The facts of a run on these training clips and auxiliary photos, and its feature space. `cfg` is the script's."""
-    resumed = _stored_facts(cfg, [None if cfg.overwrite else cfg.folder, cfg.checkpoint])
+    resumed = resumed_facts(cfg)
     earlier = resumed or _stored_facts(cfg, [cfg.continue_from])
     facts = {} if cfg.model.backbone in FROZEN_DINOS else backbone_facts(cfg.model.backbone, cfg)
 
@@ -88,8 +89,11 @@ def load_feature_network(network: FeatureNetwork | None, facts: Facts) -> None:
 
 def prepare_validation(sets: dict[str, ClipSet], cfg: Any, facts: Facts, space: FeatureSpace) -> None:
     """Choose the windows for the validation loss and the frames that --val_samples allows, with their features."""
+    fronts = {name: each["front"] for name, each in zip(facts["species"], facts.get("anatomy", ()), strict=False)}
     for data in sets.values():
         data.choose_loss_samples(space, cfg.clips, (cfg.model.input_size, cfg.model.render_size))
+        for samples in data.loss_samples:
+            samples.source.front = fronts.get(samples.source.clips[0].species, ())
         data.keep(cfg.val_indices(data.frame_count), cfg.val_note(data.frame_count))
     if _bank_takes_features(cfg):
         add_features(sets, facts, space.extractor.device, space)
@@ -106,6 +110,11 @@ def add_features(sets: dict[str, ClipSet], facts: Facts, device: str, space: Fea
 def _bank_takes_features(cfg: Any) -> bool:
     """The papers' bank is asked with the encoder's class token instead."""
     return cfg.model.bank != "class_token"
+
+
+def resumed_facts(cfg: BaseConfig) -> Facts:
+    """Those of the run that this command resumes, if it does."""
+    return _stored_facts(cfg, [None if cfg.overwrite else cfg.folder, cfg.checkpoint])
 
 
 def _stored_facts(cfg: BaseConfig, paths: Sequence[Any]) -> Facts:

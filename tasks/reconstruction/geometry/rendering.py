@@ -19,6 +19,8 @@ CROP_MARGIN = 1.2  # the crop's side over the longer side of the mask's box
 SEARCH_SIZE = 32  # pixels
 SEARCH_CELL = 0.22  # the search draws the mesh with its vertices merged in cells of this size
 MAX_VARIED_SWING = 0.5  # radians; the range over which a varied pose swings each leg bone
+MAX_VARIED_TILT = (0.12, 0.0, 0.08)  # radians either way, in a bent pose
+MAX_VARIED_BEND = 0.3  # of a joint's limit
 
 
 @dataclass
@@ -42,6 +44,11 @@ class Pose:
     def cat(cls, poses: list[Self]) -> Self:
         return cls(*(torch.cat([getattr(pose, item.name) for pose in poses]) for item in fields(cls)))
 
+    def put(self, frame: int, other: Self) -> None:
+        """Replace one frame's pose by the only one of `other`."""
+        for item in fields(self):
+            getattr(self, item.name)[frame] = getattr(other, item.name)[0]
+
     def to_view(self, points: Tensor) -> Tensor:
         """Points [(N,) P, 3] of the body's frame, in each view frame [N, P, 3]."""
         return points @ rotation_matrices(self.view).mT + self.position[:, None]
@@ -56,6 +63,15 @@ class Pose:
             legs.lerp_(legs.flip(2) * constant([1.0, -1.0, -1.0], legs), trade[..., None, None, None])
             legs[..., 0] += MAX_VARIED_SWING * (swing.view(legs.shape[:-1]) - 0.5)
         return replace(self, view=view, joints=joints)
+
+    def bent(self, noise: Tensor, limits: Tensor) -> Self:
+        """Also seen from another height, and with the neck, head and tail turned within their `limits` [J, 3]."""
+        # The later digits of a uniform number are uniform too.
+        spare = 2 * (torch.cat([61 * noise, 3721 * noise], 1) % 1) - 1
+        view = self.view + spare[:, :3] * constant(MAX_VARIED_TILT, noise)
+        bends = MAX_VARIED_BEND * spare[:, 3 : 3 + 6 * SPINE_BONES].unflatten(1, (-1, 3))
+        joints = self.joints + F.pad(bends, (0, 0, 0, len(limits) - 2 * SPINE_BONES)) * limits
+        return replace(self, view=view, joints=joints.clamp(-limits, limits))
 
     def lamp(self) -> tuple[Tensor, Tensor, Tensor]:
         """Ambient [N, 1] and diffuse [N, 1] strength, and the direction [N, 3] to a lamp that is always above."""
@@ -74,6 +90,12 @@ class RestShape:
     skeleton: Skeleton
     species: Tensor  # the bank's code
     vanished: bool  # the learned surface is gone, and this is the starting shape
+    lean: Tensor | None = None  # [V, 3] the part of `vertices` by which one animal departs from mirror symmetry
+
+    @property
+    def symmetric(self) -> Tensor:
+        """The vertices [V, 3] without that part. The fields are functions of these."""
+        return self.vertices if self.lean is None else self.vertices - self.lean
 
     def deformation(self, pose: Pose) -> Tensor:
         """Each frame's offsets [N, V, 3] from the rest vertices."""
@@ -87,11 +109,12 @@ class RestShape:
         bones = bones + F.pad(pose.position[:, None, :, None], (3, 0))
         return self.skeleton.skin(self.vertices + self.deformation(pose), bones)
 
-    def markers(self, pose: Pose, count: int = 300) -> Tensor:
-        """About `count` of the `posed` vertices, with gradients to the leg joints and nothing else."""
+    def markers(self, pose: Pose, count: int = 300, spine: bool = False) -> Tensor:
+        """About `count` of the `posed` vertices, with gradients only to the joints of the legs, and of the `spine`."""
         some = slice(None, None, max(1, len(self.vertices) // count))
         skeleton = replace(self.skeleton, weights=self.skeleton.weights[some])
-        joints = torch.cat([pose.joints[:, : 2 * SPINE_BONES].detach(), pose.joints[:, 2 * SPINE_BONES :]], 1)
+        fixed = 0 if spine else 2 * SPINE_BONES
+        joints = torch.cat([pose.joints[:, :fixed].detach(), pose.joints[:, fixed:]], 1)
         pose = replace(pose, view=pose.view.detach(), position=pose.position.detach(), joints=joints)
         return replace(self, vertices=self.vertices.detach()[some], offsets=None, skeleton=skeleton).posed(pose)
 

@@ -1,6 +1,7 @@
 """A skeleton fitted to a rest mesh, and linear blend skinning. y is up, z runs along the body, x = 0 mirrors it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,10 +20,32 @@ TRUNK_DEPTH = 0.5  # below the root; lower vertices are on a leg, and cannot be 
 LEG_HEIGHT = 0.6  # the share of the way from the ground to the root in which there are only legs
 FOOT_CLEARANCE = (0.1, 0.2)  # a foot's least distance from the mirror plane, and from the middle of all legs
 
+# A body plan's two chains from the root, each bone with the distance within which it holds the skin.
+PLAN_BONES = {"chest": 0.25, "neck_0": 0.15, "neck_1": 0.1, "head": 0.15, "pelvis": 0.25}
+PLAN_BONES |= {f"tail_{i}": 0.0 for i in range(SPINE_BONES - 1)}
+FAR = 100.0  # from all skin, as the bones of absent legs are
 
-def bone_names(legs: int) -> list[str]:
+
+class Landmarks(NamedTuple):
+    """Places [3] in a body plan. Those of the legs are on the side x > 0."""
+
+    middle: Tensor
+    neck_base: Tensor
+    neck_bend: Tensor
+    skull: Tensor
+    muzzle: Tensor
+    tail_base: Tensor
+    tail_tip: Tensor
+    front_hip: Tensor
+    front_foot: Tensor
+    hind_hip: Tensor
+    hind_foot: Tensor
+
+
+def bone_names(legs: int, body_plan: bool = False) -> list[str]:
     """The bones in order: each chain runs outwards from the trunk."""
     spine = [f"spine_{end}_{i}" for end in ("front", "back") for i in range(SPINE_BONES)]
+    spine = list(PLAN_BONES) if body_plan else spine
     limbs = [
         f"leg_{end}_{side}_{i}" for end in ("front", "back") for side in ("left", "right") for i in range(LEG_BONES)
     ]
@@ -62,6 +85,26 @@ class Skeleton:
     ends: Tensor  # [J, 3]
     parents: Tensor  # [J]; -1 for the root
     weights: Tensor  # [V, J]
+    # bool [2], in a body plan: whether the species has its front pair of legs, and its hind pair
+    legs: Tensor | None = field(default=None, kw_only=True)
+
+    @property
+    def names(self) -> list[str]:
+        return bone_names(4, body_plan=self.legs is not None)[: len(self.parents)]
+
+    @property
+    def present(self) -> list[int]:
+        """The bones that the species has. Those of absent legs hold no skin."""
+        pairs = [True, True] if self.legs is None else self.legs.tolist()
+        has = [True] * 2 * SPINE_BONES + [pair for pair in pairs for _ in range(2 * LEG_BONES)]
+        return [bone for bone in range(len(self.parents)) if has[bone]]
+
+    def leg_joints(self, angles: Tensor) -> Tensor:
+        """The ends [N, front or back, left or right, LEG_BONES, 3] of the leg bones, on a trunk at rest."""
+        rotation, pivot = self.rotations(angles)[:, 2 * SPINE_BONES :], self.starts[2 * SPINE_BONES :, :, None]
+        posed = _compose_chains(torch.cat([rotation, pivot - rotation @ pivot], -1), LEG_BONES)
+        ends = posed @ F.pad(self.ends[2 * SPINE_BONES :], (0, 1), value=1)[..., None]
+        return ends.view(len(angles), 2, 2, LEG_BONES, 3)
 
     def rotations(self, angles: Tensor) -> Tensor:
         """Joint angles [N, J, 3] to each bone's turn [N, J, 3, 3] against its parent, in the body's axes."""
@@ -124,11 +167,36 @@ def fit_skeleton(vertices: Tensor, legs: int, feet: Tensor | None = None) -> Ske
     starts, ends = torch.cat([points[:-1] for points in chains]), torch.cat([points[1:] for points in chains])
     distance = segment_distance(vertices, starts, ends)
     distance[:, : 2 * SPINE_BONES] -= SPINE_RADIUS
+    return Skeleton(starts, ends, parents, _skin_weights(distance))
+
+
+@torch.no_grad()
+def plan_skeleton(vertices: Tensor, places: Landmarks, legs: Tensor, leg_chains: int) -> Skeleton:
+    """The bones of a body plan, with `leg_chains` legs of which the species has the pairs `legs` [2]."""
+    chains = [
+        torch.stack([places.middle, places.neck_base, places.neck_bend, places.skull, places.muzzle]),
+        torch.cat([places.middle[None], chain(places.tail_base, places.tail_tip, SPINE_BONES - 1)]),
+    ]
+    parents = [-1, *range(SPINE_BONES - 1), -1, *range(SPINE_BONES, 2 * SPINE_BONES - 1)]
+    pairs = ((0, places.front_hip, places.front_foot), (SPINE_BONES, places.hind_hip, places.hind_foot))
+    for carrier, hip, foot in pairs if leg_chains else ():
+        for side in (1, -1):
+            parents += [carrier, *range(len(parents), len(parents) + LEG_BONES - 1)]
+            chains.append(chain(hip, foot, LEG_BONES) * constant([side, 1.0, 1.0], vertices))
+
+    starts, ends = torch.cat([points[:-1] for points in chains]), torch.cat([points[1:] for points in chains])
+    reach = torch.cat([constant(list(PLAN_BONES.values()), vertices), -FAR * (~legs).repeat_interleave(2 * LEG_BONES)])
+    weights = _skin_weights(segment_distance(vertices, starts, ends) - reach[: len(parents)])
+    return Skeleton(starts, ends, constant(parents, vertices, torch.long), weights, legs=legs)
+
+
+def _skin_weights(distance: Tensor) -> Tensor:
+    """Weights [V, J] from the distances [V, J] to the bones."""
     closeness, bones = (-distance / SKIN_SOFTNESS).topk(BONES_PER_VERTEX + 1)
     # Less the first weight that is left out, so that the skin stays smooth where the nearest bones change.
     weights = closeness.softmax(1)
     weights = F.normalize(weights[:, :-1] - weights[:, -1:] + 1e-6, p=1)
-    return Skeleton(starts, ends, parents, torch.zeros_like(distance).scatter(1, bones[:, :-1], weights))
+    return torch.zeros_like(distance).scatter(1, bones[:, :-1], weights)
 
 
 def chain(start: Tensor, end: Tensor, bones: int) -> Tensor:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from common import UserError
+from common import UserError, added
 
 MIN_CELL, MAX_CELL = 0.01, 0.5
 HEADS = 4  # of the bone transformer, and the groups of the code head's norm
@@ -13,7 +13,7 @@ SHARED_HEADS = 8  # of the published bone transformer
 @dataclass
 class ModelConfig:
     legs: Literal[0, 4] = 4
-    """Leg chains in the skeleton: 4, or 0 for birds and fish."""
+    """Leg chains in the skeleton, of which a species with a body plan uses as many as it has. 0 leaves them out."""
     viewpoint: Literal["auto", "hypotheses", "continuous"] = "auto"
     """Four scored azimuths, or a single one. `auto` is continuous for one video and hypotheses for a collection."""
     backbone: str = "resnet18"
@@ -81,6 +81,24 @@ class ModelConfig:
     exact_slope: bool = False
     """Take the distance field's slope from its gradient rather than from differences, and measure no curvature."""
 
+    body_plan: bool = added(True, before=False)
+    """Give the stick figure a head, ears and a tail, with their bones, and each species its own number of legs."""
+    asymmetry: bool = added(True, before=False)
+    """Let the animal of one video depart from mirror symmetry."""
+
+    corrections: int = added(2, before=0)
+    """Times that an encoder which sees the mask compares it with its own silhouette, and moves a body plan's joints."""
+    steady_legs: bool = added(True, before=False)
+    """Outside training, trade a body plan's left and right legs in the frames where that makes a video smoother."""
+
+    @property
+    def has_corrector(self) -> bool:
+        return self.corrections > 0 and self.has_body_plan and self.sees_mask
+
+    @property
+    def has_body_plan(self) -> bool:
+        return self.body_plan and self.stick_figure and self.skeleton == "smooth"
+
     def is_scored(self, continuous: bool) -> bool:
         """A continuous azimuth learns from drawn hypotheses, whatever the option says."""
         return self.hypotheses == "scored" and not continuous
@@ -103,6 +121,10 @@ PAPER_MODEL = {
     "input_size": 256,
     "render_size": 256,
     "stick_figure": False,
+    "body_plan": False,
+    "asymmetry": False,
+    "corrections": 0,
+    "steady_legs": False,
     "extent": (3.5, 3.5, 3.5),
     "coarse_cell": 7 / 128,
     "fine_cell": 7 / 256,

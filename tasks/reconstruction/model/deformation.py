@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 OFFSET_SCALE = 0.1  # with Adam, this sets how fast the offsets move
+LEAN_SCALE = 0.6  # a hump must lean faster than the distance field can widen it
 MIRROR_BLEND = 0.2  # sideways offsets fade to zero within about this distance of the mirror plane
 RIDGE = 1e-6  # as a share of the fields' mean square; neighbouring frames' fields are nearly the same
 
@@ -13,6 +14,13 @@ def mixture_fields(field: nn.Module, vertices: Tensor, species: Tensor) -> Tenso
     offsets = OFFSET_SCALE * field(vertices.detach(), species).unflatten(1, (-1, 3))
     sideways = (vertices.detach()[:, None, :1] / MIRROR_BLEND).tanh()  # odd in x, which keeps the mirror symmetry
     return torch.cat([offsets[..., :1] * sideways, offsets[..., 1:]], -1).transpose(0, 1)
+
+
+def lean_offsets(field: nn.Module, vertices: Tensor, species: Tensor) -> Tensor:
+    """One animal's offsets [V, 3] from mirror symmetry. They hold nothing that the symmetric shape could do itself."""
+    offsets = LEAN_SCALE * field(vertices.detach(), species)
+    side = (vertices.detach()[:, :1] / MIRROR_BLEND).tanh()
+    return torch.cat([offsets[:, :1], offsets[:, 1:] * side], 1)
 
 
 def per_frame_fields(field: nn.Module, vertices: Tensor, codes: Tensor, most: int) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ from tasks.vision.dino import Dino, DinoV1
 
 # Degrees about x (the legs' swing), y and z. Legs are nearly hinges, and the spine hardly twists.
 SPINE_LIMITS, LEG_LIMITS = (25, 25, 6), (60, 10, 15)
+CHEST, NECK, HEAD, TAIL = (15, 25, 8), (25, 30, 10), (35, 45, 15), (35, 35, 30)  # of a body plan
 JOINT_GAIN = 0.2  # slows the joints down against the rest of the model
 
 
@@ -55,9 +56,10 @@ def code_head(inputs: int, width: int, code_size: int) -> nn.Sequential:
     )
 
 
-def compact_limits(legs: int) -> Tensor:
+def compact_limits(legs: int, body_plan: bool = False) -> Tensor:
     """The largest angles [J, 3], in radians."""
-    return torch.tensor([SPINE_LIMITS] * 2 * SPINE_BONES + [LEG_LIMITS] * legs * LEG_BONES) * math.pi / 180
+    spine = [CHEST, NECK, NECK, HEAD, CHEST, TAIL, TAIL, TAIL] if body_plan else [SPINE_LIMITS] * 2 * SPINE_BONES
+    return torch.tensor(spine + [LEG_LIMITS] * legs * LEG_BONES) * math.pi / 180
 
 
 def bone_blocks(width: int, heads: int, count: int) -> nn.ModuleList:
@@ -77,9 +79,11 @@ class Articulator(nn.Module):
 
     limits: Tensor
 
-    def __init__(self, legs: int, code_size: int, channels: int, width: int, blocks: int) -> None:
+    def __init__(
+        self, legs: int, code_size: int, channels: int, width: int, blocks: int, body_plan: bool = False
+    ) -> None:
         super().__init__()
-        limits = compact_limits(legs)
+        limits = compact_limits(legs, body_plan)
         self.register_buffer("limits", limits, persistent=False)
         self.from_code = nn.Linear(code_size, len(limits) * width)
         self.from_image = nn.Linear(channels + 6, width)

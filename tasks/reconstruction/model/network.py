@@ -6,6 +6,7 @@ towards a camera that stands at z = CAMERA_DISTANCE. Azimuth 0 faces the camera,
 
 import logging
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -16,15 +17,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tasks.reconstruction.batch import HYPOTHESIS_NOISE, REHEARSAL_NOISE, VIEW_NOISE, Batch, Extras, Outputs, Rendering
+from tasks.reconstruction.geometry.kinematics import handles, nudged, places
 from tasks.reconstruction.geometry.published_skeleton import fit_published_skeleton, joint_limits
-from tasks.reconstruction.geometry.rendering import Pose, RestShape, fill_crop, hypothesis_costs, paint, to_screen
-from tasks.reconstruction.geometry.skeleton import Skeleton, fit_skeleton
+from tasks.reconstruction.geometry.rendering import Pose, RestShape, hypothesis_costs, to_screen
+from tasks.reconstruction.geometry.skeleton import Skeleton, fit_skeleton, plan_skeleton
 from tasks.reconstruction.geometry.tetrahedra import extract_surface, symmetric_grid
-from tasks.reconstruction.model import parts, probes, viewpoint
+from tasks.reconstruction.model import parts, probes, rehearsal, viewpoint
+from tasks.reconstruction.model.body_plan import BodyPlan
 from tasks.reconstruction.model.config import ModelConfig
-from tasks.reconstruction.model.deformation import mixture_fields, per_frame_fields
+from tasks.reconstruction.model.corrector import Corrector
+from tasks.reconstruction.model.deformation import lean_offsets, mixture_fields, per_frame_fields
 from tasks.reconstruction.model.encoder import Encoding, make_backbone
-from tasks.reconstruction.model.fields import Ellipsoid, SemanticBank, StickFigure, as_unit_features
+from tasks.reconstruction.model.fields import Field, SemanticBank, as_unit_features
 from tasks.reconstruction.model.published import ClassTokenBank
 from tasks.reconstruction.model.stages import Stage
 from tasks.vision.adapter import Architecture
@@ -36,11 +40,15 @@ from tasks.vision.raster import coverage, rasterize, silhouette, take, vertex_no
 log = logging.getLogger("quartet")
 
 DETAIL_SCALE = 0.4  # slows the gated distance field down, so that a surface moves by less than a cell per step
+FACING_COST = 0.5  # of a hypothesis that faces against the motion, in the units of 1 - IoU
+LEAN_COST = 0.4  # a lasting departure from symmetry counts like so much of a frame's own deformation
 TRUNK_HALF_WIDTH = 0.1  # a mesh with no vertex this near the mirror plane has lost its trunk
 
 
 class AnimalModel(nn.Module):
     legs_follow: Tensor
+    leg_pairs: Tensor
+    prototypes: Tensor
 
     def __init__(
         self,
@@ -49,7 +57,9 @@ class AnimalModel(nn.Module):
         species_count: int,
         continuous: bool,
         architecture: Architecture | None = None,
+        anatomy: Sequence[Mapping[str, Any]] = (),
     ) -> None:
+        """`anatomy` has each species' number of `legs` and mean `descriptor`. Without it, all have `cfg.legs`."""
         super().__init__()
         self.cfg, self.continuous = cfg, continuous
         self.species_size = species_size = cfg.code_size // (2 if cfg.bank == "class_token" else 4)
@@ -57,7 +67,7 @@ class AnimalModel(nn.Module):
         self.bank: SemanticBank | ClassTokenBank | None = None
         if cfg.bank == "seeded" and species_count > 1:
             self.bank = SemanticBank(max(cfg.bank_size, species_count), cfg.bank_top, 2 * feature_size, species_size)
-        self.starting_shape = StickFigure(cfg.legs, species_size) if cfg.stick_figure else Ellipsoid()
+        self.starting_shape = parts.make_starting_shape(cfg, species_size)
         self.fields = parts.make_fields(cfg, feature_size, species_size)
         self.backbone = make_backbone(cfg.backbone, cfg.backbone_stages, cfg.sees_mask, architecture)
         if cfg.freeze_backbone:
@@ -71,6 +81,12 @@ class AnimalModel(nn.Module):
         if cfg.skeleton == "published":  # these change in training, so the weights keep them
             self.register_buffer("legs_follow", torch.tensor(False))
             self.articulator.register_buffer("limits", torch.tensor(joint_limits(cfg.legs, hinges=False)))
+        if cfg.asymmetry and continuous and species_count == 1:
+            self.fields["lean"] = Field(3, species_size, cfg.width, cfg.layers, cfg.octaves - 2)
+        self.corrector = Corrector(len(self.articulator.limits), cfg.width) if cfg.has_corrector else None
+        counts = [min(species["legs"], cfg.legs) for species in anatomy] or [cfg.legs]
+        self.register_buffer("leg_pairs", torch.tensor([[legs > 2, legs > 0] for legs in counts]), persistent=False)
+        self.register_buffer("prototypes", torch.tensor([each["descriptor"] for each in anatomy]), persistent=False)
         # The frozen network whose features the bank is asked with. It is here only to be saved with the weights.
         self.feature_network: Backbone | DinoV1 | None = None
 
@@ -84,9 +100,16 @@ class AnimalModel(nn.Module):
         with torch.autocast(seen.keys.device.type, enabled=False):
             shape = self.rest_shape(seen.summary if self.cfg.bank == "class_token" else batch["descriptors"][0], stage)
             pose, extras = self.estimate_pose(seen, shape, batch, stage)
+            if stage.correct and self.corrector is not None:
+                first_look = places(handles(shape.skeleton, pose))
+                pose, _ = self.corrected(shape, pose, batch["input"][:, 3])
+                extras["correction"] = first_look - places(handles(shape.skeleton, pose)).detach()
             if stage.deform:
                 shape, pose = self.deformed(shape, pose, most=len(pose))
             rendering = self.render(shape, pose, size)
+            if stage.keep_apart:
+                left, right = shape.skeleton.leg_joints(pose.joints)[..., 0].unbind(2)
+                extras["leg_gaps"] = left - right
             if stage.probe:
                 assert stage.seed is not None
                 extras |= self.probe_distance(shape, stage.seed, self.cfg.probe_points)
@@ -134,9 +157,21 @@ class AnimalModel(nn.Module):
         """What the distance field adds [P] to the starting shape."""
         return (DETAIL_SCALE if self.cfg.fields == "gated" else 1) * self.fields["distance"](points, species)[:, 0]
 
-    def distance(self, points: Tensor, species: Tensor, sculpt: bool) -> Tensor:
+    def distance(self, points: Tensor, species: Tensor, sculpt: bool, legs: Tensor | None = None) -> Tensor:
         """Signed distance [P] to the rest surface, positive inside."""
-        return self.starting_shape(points, species, self.detail(points, species) if sculpt else 0 * points[:, 0])
+        return self._sculpted(points, species, self.detail(points, species) if sculpt else 0 * points[:, 0], legs)
+
+    def _sculpted(self, points: Tensor, species: Tensor, detail: Tensor, legs: Tensor | None) -> Tensor:
+        if isinstance(self.starting_shape, BodyPlan):
+            return self.starting_shape(points, species, detail, self.leg_pairs[0] if legs is None else legs)
+        return self.starting_shape(points, species, detail)
+
+    def legs_of(self, descriptors: Tensor) -> Tensor:
+        """Whether the species that is nearest to these frames [K, D] has its front and its hind legs: bool [2]."""
+        if len(self.leg_pairs) == 1 or not isinstance(self.bank, SemanticBank):
+            return self.leg_pairs.any(0)
+        nearest = (self.prototypes - descriptors.mean(0)).norm(dim=1).argmin()
+        return self.leg_pairs.index_select(0, nearest[None])[0]
 
     def rest_shape(self, descriptors: Tensor, stage: Stage) -> RestShape:
         """The mesh and skeleton of the species that some frames' descriptors [K, D] suggest."""
@@ -147,18 +182,24 @@ class AnimalModel(nn.Module):
             stretch, up, forward = np.random.default_rng([*stage.seed, 1]).uniform(-0.5, 0.5, 3).tolist()
             cell, shift = cell * (1 + stretch / 5), (cell * up, cell * forward)
         grid = symmetric_grid(self.cfg.extent, cell, species.device, shift)
+        legs = self.legs_of(descriptors)
         extract = partial(extract_surface, grid=grid, stride=self.cfg.grid_stride)
-        vertices, faces = extract(partial(self.distance, species=species, sculpt=stage.sculpt))
+        vertices, faces = extract(partial(self.distance, species=species, sculpt=stage.sculpt, legs=legs))
         if vanished := not (vertices[:, 0].abs() < TRUNK_HALF_WIDTH).any():  # nothing is left, or only the legs
             _warn_vanished()
-            vertices, faces = extract(partial(self.distance, species=species, sculpt=False))
+            vertices, faces = extract(partial(self.distance, species=species, sculpt=False, legs=legs))
         mixes = stage.deform and self.cfg.deformation == "mixture"
         offsets = mixture_fields(self.fields["offsets"], vertices, species) if mixes else None
         if self.cfg.skeleton == "published":
             skeleton: Skeleton = fit_published_skeleton(vertices, self.cfg.legs, self.legs_follow)
+        elif isinstance(self.starting_shape, BodyPlan):
+            skeleton = plan_skeleton(vertices, self.starting_shape.landmarks(species), legs, self.cfg.legs)
         else:
             skeleton = fit_skeleton(vertices, self.cfg.legs, self.starting_shape.feet(species))
-        return RestShape(vertices, faces, offsets, skeleton, species, vanished)
+        if "lean" not in self.fields or not stage.sculpt:
+            return RestShape(vertices, faces, offsets, skeleton, species, vanished)
+        lean = lean_offsets(self.fields["lean"], vertices, species)
+        return RestShape(vertices + lean, faces, offsets, skeleton, species, vanished, lean)
 
     def deformed(self, shape: RestShape, pose: Pose, most: int) -> tuple[RestShape, Pose]:
         """A `per_frame` deformation as a mixture of at `most` so many fields, which is all that other code knows."""
@@ -172,29 +213,34 @@ class AnimalModel(nn.Module):
         return viewpoint.linked_views(self.view_head(code))
 
     def rehearse(self, shape: RestShape, pose: Pose, noise: Tensor, stage: Stage) -> Extras:
-        """The encoder's errors on the model's own picture of each pose, from a new side and in another stride.
+        """The encoder's errors on the model's own picture of each pose, from a new side and in another stride."""
+        return rehearsal.rehearse(self, shape, pose, noise, stage)
 
-        One video shows each view with one position of the legs. This teaches the encoder the other combinations.
-        """
-        with torch.no_grad():
-            truth = pose.varied(noise)
-            truth = fill_crop(shape.markers(truth), truth)
-            drawn = self.render(shape, truth, self.cfg.input_size)
-            picture = torch.cat([paint(drawn), drawn["alpha"][:, None]], 1)
-        guess, outputs = self.estimate_pose(self.see(picture), shape, None, Stage(articulate=stage.articulate))
-        azimuth = truth.view[:, 1:2]
-        errors = [
-            outputs["heading"] - torch.cat([azimuth.sin(), azimuth.cos()], 1),
-            (guess.view - truth.view)[:, ::2],
-            (guess.position - truth.position) / 4,
-        ]
-        legs = shape.markers(replace(truth, joints=guess.joints)) - shape.markers(truth).detach()
-        return {"rehearsed_view": torch.cat(errors, 1), "rehearsed_legs": legs[..., :2]}
+    def corrected(self, shape: RestShape, pose: Pose, mask: Tensor) -> tuple[Pose, list[Tensor]]:
+        """The pose after the corrector's looks at the `mask` [N, S, S], and the places [N, M, 2] that each aimed at."""
+        if self.corrector is None:
+            return pose, []
+        if self.cfg.deformation == "per_frame":  # its offsets are made afterwards
+            shape = replace(shape, offsets=None)
+        aims = []
+        for _ in range(self.cfg.corrections):
+            now, shifts = self.corrector(shape, pose, mask)
+            pose = nudged(shape.skeleton, pose, shifts, self.articulator.limits)
+            aims.append(now + shifts)
+        return pose, aims
 
     def estimate_pose(
-        self, feature_map: Tensor | Encoding, shape: RestShape, batch: Batch | None, stage: Stage
+        self,
+        feature_map: Tensor | Encoding,
+        shape: RestShape,
+        batch: Batch | None,
+        stage: Stage,
+        quadrant: Tensor | None = None,
     ) -> tuple[Pose, Extras]:
-        """Each frame's pose, and what the viewpoint loss needs. Only training looks at the `batch`."""
+        """Each frame's pose, and what the viewpoint loss needs. Only training looks at the `batch`.
+
+        `quadrant` [N] says which of the drawn hypotheses to take, where that is known.
+        """
         seen = feature_map if isinstance(feature_map, Encoding) else Encoding.of(feature_map)
         code = self.code_head(seen.keys)
         pose_code = code if self.pose_head is None else self.pose_head(seen.keys)
@@ -202,7 +248,7 @@ class AnimalModel(nn.Module):
         if self.cfg.is_scored(self.continuous):
             view, position, outputs = self._scored_view(pose_code, batch, stage)
         else:
-            view, position, outputs = self._drawn_view(pose_code, shape, batch, stage)
+            view, position, outputs = self._drawn_view(pose_code, shape, batch, stage, quadrant)
 
         joints = code.new_zeros(len(code), len(shape.skeleton.starts), 3)
         pose = Pose(view, position, joints, self.deformation_head(code), look, self.light_head(look))
@@ -214,17 +260,19 @@ class AnimalModel(nn.Module):
         return pose, outputs
 
     def _drawn_view(
-        self, code: Tensor, shape: RestShape, batch: Batch | None, stage: Stage
+        self, code: Tensor, shape: RestShape, batch: Batch | None, stage: Stage, quadrant: Tensor | None
     ) -> tuple[Tensor, Tensor, Extras]:
         views, position, scores, heading = self.estimate_views(code)
         outputs: Extras = {"scores": scores, "heading": heading}
-        choice = scores.argmax(1)
+        choice = scores.argmax(1) if quadrant is None else quadrant
         if stage.search:
             assert batch is not None
             with torch.no_grad():
-                features = self.features(shape.vertices, shape.species)
+                features = self.features(shape.symmetric, shape.species)
                 targets = as_unit_features(batch["features"]) if self.cfg.unit_features else batch["features"]
                 costs = hypothesis_costs(shape, features, views, position, batch["mask"], targets)
+                if "facing" in batch:
+                    costs = costs - FACING_COST * batch["facing"][:, None] * views[..., 1].sin().sign()
             choice = outputs["best_hypothesis"] = costs.argmin(1)
             if stage.explore:
                 choice = (viewpoint.HYPOTHESES * batch["noise"][:, HYPOTHESIS_NOISE]).long()
@@ -255,7 +303,7 @@ class AnimalModel(nn.Module):
         vertices = shape.posed(pose)
         screen = to_screen(vertices, size)
         fragments = rasterize(screen, shape.faces, (size, size))
-        rest_points = fragments.interpolate(shape.vertices)
+        rest_points = fragments.interpolate(shape.symmetric)
         with torch.set_grad_enabled(torch.is_grad_enabled() and self.cfg.shading_gradients):
             normals = F.normalize(fragments.interpolate(vertex_normals(vertices, shape.faces)), dim=1)
         ambient, diffuse, direction = pose.lamp()
@@ -273,7 +321,7 @@ class AnimalModel(nn.Module):
             "view": pose.view,
             "position": pose.position,
             "joints": pose.joints,
-            "offsets": shape.deformation(pose),
+            "offsets": shape.deformation(pose) + (0 if shape.lean is None else LEAN_COST * shape.lean),
             "species": shape.species.detach(),
         }
 
@@ -282,7 +330,7 @@ class AnimalModel(nn.Module):
 
         def field(points: Tensor) -> tuple[Tensor, Tensor]:
             detail = self.detail(points, shape.species)
-            return self.starting_shape(points, shape.species, detail), detail
+            return self._sculpted(points, shape.species, detail, shape.skeleton.legs), detail
 
         reach = probes.PUBLISHED_REACH if self.cfg.exact_slope else self.cfg.fine_cell / 2
         points = probes.random_points(shape, self.cfg.extent, reach, seed, count)

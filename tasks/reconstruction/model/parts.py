@@ -3,9 +3,10 @@
 from torch import nn
 
 from tasks.reconstruction.model import published, viewpoint
+from tasks.reconstruction.model.body_plan import BodyPlan
 from tasks.reconstruction.model.config import ModelConfig
 from tasks.reconstruction.model.encoder import Articulator, code_head
-from tasks.reconstruction.model.fields import Field, zero_linear
+from tasks.reconstruction.model.fields import Ellipsoid, Field, StickFigure, zero_linear
 
 
 def make_fields(cfg: ModelConfig, feature_size: int, species_size: int) -> nn.ModuleDict:
@@ -50,5 +51,13 @@ def make_readouts(cfg: ModelConfig, scored: bool) -> tuple[nn.Module, nn.Module,
 
 
 def make_articulator(cfg: ModelConfig, channels: int) -> Articulator | published.SharedArticulator:
-    kind = Articulator if cfg.articulator == "per_bone" else published.SharedArticulator
-    return kind(cfg.legs, cfg.code_size, channels, cfg.width, cfg.layers)
+    sizes = (cfg.legs, cfg.code_size, channels, cfg.width, cfg.layers)
+    if cfg.articulator == "shared":
+        return published.SharedArticulator(*sizes)
+    return Articulator(*sizes, cfg.has_body_plan)
+
+
+def make_starting_shape(cfg: ModelConfig, species_size: int) -> BodyPlan | StickFigure | Ellipsoid:
+    if cfg.has_body_plan:
+        return BodyPlan(species_size)
+    return StickFigure(cfg.legs, species_size) if cfg.stick_figure else Ellipsoid()

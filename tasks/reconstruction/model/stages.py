@@ -5,6 +5,8 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Any
 
+from common import added
+
 
 @dataclass
 class Stages:
@@ -18,7 +20,7 @@ class Stages:
     """The bones begin to move."""
     sculpting_from: float = 0.15
     """The distance field begins to reshape the starting shape, whose legs have found their places by then."""
-    rehearsal_from: float = 0.35
+    rehearsal_from: float = 0.2
     """With a continuous azimuth, the encoder also learns from the model's own pictures of unseen views."""
     deformation_from: float = 0.75
     """Each frame may deform the rest shape."""
@@ -38,6 +40,10 @@ class Stages:
     """The published skeleton's legs become almost pure hinges."""
     late_features_from: float = 1.0
     """The feature loss takes the weight --loss.late_features."""
+    collection_rehearsal_from: float = added(0.2, before=1.0)
+    """As rehearsal_from, with four drawn hypotheses."""
+    correction_from: float = 0.2
+    """The corrector begins to move the joints."""
 
 
 # 3D-Fauna's, for --preset paper, in thousands of its 900,000 steps.
@@ -78,6 +84,8 @@ class Stage:
     # Only training reads these two. The weights remember them for inference.
     legs_follow: bool = True
     hinges: bool = False
+    correct: bool = True  # the corrector takes its looks, if the model has one
+    keep_apart: bool = False  # measure the gaps between left and right legs
 
     @property
     def probe(self) -> bool:
@@ -97,7 +105,7 @@ def stage_at(step: int, cfg: Any, continuous: bool) -> Stage:
         sculpt=progress >= stages.sculpting_from,
         deform=progress >= stages.deformation_from,
         fine=progress >= stages.fine_grid_from,
-        rehearse=new_views and continuous and progress >= stages.rehearsal_from,
+        rehearse=new_views and progress >= _rehearsal_from(cfg, continuous),
         random_view=new_views and not continuous and stages.adversarial[0] <= progress < stages.adversarial[1],
         seed=(cfg.seed, step),
         scored=scored,
@@ -107,7 +115,19 @@ def stage_at(step: int, cfg: Any, continuous: bool) -> Stage:
         late_features=progress >= stages.late_features_from,
         legs_follow=progress >= stages.legs_follow_from,
         hinges=progress >= stages.hinges_from,
+        correct=progress >= stages.correction_from,
+        keep_apart=_keeps_legs_apart(cfg),
     )
+
+
+def _rehearsal_from(cfg: Any, continuous: bool) -> float:
+    if continuous:
+        return cfg.stages.rehearsal_from
+    return math.inf if cfg.model.hypotheses == "scored" else cfg.stages.collection_rehearsal_from
+
+
+def _keeps_legs_apart(cfg: Any) -> bool:
+    return cfg.model.legs > 0 and cfg.loss.crossing > 0
 
 
 def validation_stage(cfg: Any, continuous: bool) -> Stage:
@@ -115,10 +135,11 @@ def validation_stage(cfg: Any, continuous: bool) -> Stage:
     scored = cfg.model.is_scored(continuous)
     return Stage(
         search=not continuous and not scored,
-        rehearse=continuous and not cfg.overfit,
+        rehearse=not cfg.overfit and (continuous or _rehearsal_from(cfg, continuous) < 1),
         seed=(cfg.seed, 0),
         scored=scored,
         late_features=cfg.stages.late_features_from < 1,
+        keep_apart=_keeps_legs_apart(cfg),
     )
 
 

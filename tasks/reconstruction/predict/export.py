@@ -21,14 +21,15 @@ from tasks.reconstruction.data.records import Clip, Frame
 from tasks.reconstruction.evaluation import mask_scores
 from tasks.reconstruction.model.network import AnimalModel
 from tasks.reconstruction.predict import pictures
-from tasks.reconstruction.predict.gltf import write_glb
+from tasks.reconstruction.predict.gltf import write_glb, write_textured_glb
 from tasks.reconstruction.predict.inference import Reconstruction
 from tasks.reconstruction.predict.predictor import Predictor, will_guess
+from tasks.reconstruction.predict.texture import bake_texture
 from tasks.vision.files import output_stems
 from tasks.vision.images import picture_grid, to_rgb, write_image
 
 log = logging.getLogger("quartet")
-TURNTABLE_VIEWS = 24
+TURNTABLE_VIEWS, TURNTABLE_SIZE = 24, 256
 TURNTABLE_MILLISECONDS = 120  # for each view
 
 
@@ -56,7 +57,7 @@ def write_predictions(predictor: Predictor, paths: Sequence[Path], folder: Path)
             results["refined/"] = final
         scores += mask_scores(predictor.reconstructor, results)
         write_clip(predictor.model, final, stems, name, clip.rate or cfg.fps)
-        log.info(f"{clip.name}: {name}.glb")
+        log.info(f"{clip.name}: {name}_textured.glb")
     predictor.warn_if_unlike(data.clips)
 
     summary: dict[str, Any] = {"count": len(all_frames(clips)), "protocol": data.describe_protocol(cfg.model.sees_mask)}
@@ -121,7 +122,7 @@ def guess_missing_masks(clips: list[Clip], space: FeatureSpace, stems: dict[Path
 
 @torch.no_grad()
 def write_clip(model: AnimalModel, result: Reconstruction, stems: dict[Path, Path], name: Path, fps: float) -> None:
-    """A mask and a picture for each frame; `name`.glb and the turntable for the clip."""
+    """A mask and a picture for each frame; two .glb files and the turntable for the clip."""
     shape, pose, colors = result.shape, result.pose, pictures.vertex_colors(model, result)
     for i, frame in enumerate(result.frames):
         write_image(Path(f"{stems[frame.image]}_mask.png"), to_rgb(result.frame_mask(i))[..., 0])
@@ -130,9 +131,12 @@ def write_clip(model: AnimalModel, result: Reconstruction, stems: dict[Path, Pat
 
     name.parent.mkdir(parents=True, exist_ok=True)
     numbers = torch.tensor([frame.number for frame in result.frames])
-    write_glb(Path(f"{name}.glb"), shape, pose, colors, (numbers - numbers[0]) / fps)
-    coloured = pictures.turntable(shape, pose, colors, TURNTABLE_VIEWS)
-    plain = pictures.turntable(shape, pictures.at_rest(pose), pictures.limb_colors(shape), TURNTABLE_VIEWS)
+    seconds, texture = (numbers - numbers[0]) / fps, bake_texture(result)
+    write_glb(Path(f"{name}.glb"), shape, pose, colors, seconds)
+    write_textured_glb(Path(f"{name}_textured.glb"), shape, pose, texture, seconds)
+    coloured = pictures.turntable(shape, pose, texture, TURNTABLE_VIEWS, TURNTABLE_SIZE)
+    rest, limbs = pictures.at_rest(pose), pictures.limb_colors(shape)
+    plain = pictures.turntable(shape, rest, limbs, TURNTABLE_VIEWS, TURNTABLE_SIZE)
     write_image(Path(f"{name}_turntable.png"), picture_grid([coloured[::3], plain[::3]]))
     first, *others = (Image.fromarray(np.hstack(pair)) for pair in zip(coloured, plain, strict=True))
     first.save(f"{name}_turntable.gif", save_all=True, append_images=others, duration=TURNTABLE_MILLISECONDS, loop=0)

@@ -15,6 +15,7 @@ from tasks.reconstruction.data.records import Frame
 from tasks.reconstruction.geometry.rendering import Pose, RestShape, to_screen
 from tasks.reconstruction.model.network import AnimalModel
 from tasks.reconstruction.model.stages import Stage
+from tasks.reconstruction.predict.gait import steady_legs
 from tasks.vision.raster import coverage
 
 CHUNK = 16  # frames at a time, so that a video of any length fits in memory
@@ -73,9 +74,19 @@ class Reconstructor:
         model = self.model
         if shape is None:
             shape = model.rest_shape(self._descriptors(frames), Stage())
-        batches = self.batches(frames, model.cfg.input_size)
-        poses = [model.estimate_pose(model.see(batch["input"]), shape, batch, Stage())[0] for _, batch in batches]
-        return Reconstruction(frames, *model.deformed(shape, Pose.cat(poses), most=model.cfg.deformations))
+        poses, masks = [], []
+        for _, batch in self.batches(frames, model.cfg.input_size):
+            pose, _ = model.estimate_pose(model.see(batch["input"]), shape, batch, Stage())
+            masks.append(batch["input"][:, 3].clone())
+            poses.append(model.corrected(shape, pose, masks[-1])[0])
+        pose = Pose.cat(poses)
+        if model.cfg.steady_legs and model.cfg.has_body_plan:
+            steady = steady_legs(shape.skeleton, pose, [frame.number for frame in frames], model.articulator.limits)
+            for index in (steady.joints != pose.joints).any((1, 2)).nonzero()[:, 0].tolist():
+                heartbeat()
+                mask = masks[index // CHUNK][index % CHUNK]
+                pose.put(index, model.corrected(shape, steady[[index]], mask[None])[0])
+        return Reconstruction(frames, *model.deformed(shape, pose, most=model.cfg.deformations))
 
     def _descriptors(self, frames: Sequence[Frame]) -> Tensor:
         """What the bank is asked with."""

@@ -62,11 +62,12 @@ class Prediction:
     faces: np.ndarray  # [F, 3]
     colors: np.ndarray  # [V, 3] sRGB in 0..1
     rest_vertices: np.ndarray  # [V, 3] in the body's frame: y up, z along the body
-    skin_weights: np.ndarray  # [V, J] with the bones in the order of `geometry.skeleton.bone_names`
+    skin_weights: np.ndarray  # [V, J] in the order of `bones`
     joints: np.ndarray  # [N, J, 3] radians about x, y and z
     view: np.ndarray  # [N, 3] elevation, azimuth and roll, in radians
     guessed: np.ndarray  # bool [N] the frame came without a mask, so one was found for it
     novelty: float | None = None  # above 1, the animal is unlike those trained on; None if that was not measured
+    bones: list[str] = field(default_factory=list)  # the J names. Those of legs that the species lacks hold no skin
 
 
 class HasModel(Protocol):
@@ -76,7 +77,8 @@ class HasModel(Protocol):
 def make_model(cfg: HasModel, facts: Facts) -> AnimalModel:
     """The model that these options and facts describe, with random weights."""
     space = FeatureSpace.from_json(facts["features"], "cpu")
-    model = AnimalModel(cfg.model, len(space), len(facts["species"]), facts["continuous"], facts.get("backbone"))
+    sizes = (len(space), len(facts["species"]))
+    model = AnimalModel(cfg.model, *sizes, facts["continuous"], facts.get("backbone"), facts.get("anatomy", ()))
     if facts.get("feature_network"):
         model.feature_network = space.extractor.make_network()
     return model
@@ -188,4 +190,5 @@ class Predictor:
             joints=pose.joints.cpu().numpy(),
             view=pose.view.cpu().numpy(),
             guessed=np.array([frame.guessed for frame in result.frames]),
+            bones=shape.skeleton.names,
         )
