@@ -6,16 +6,28 @@ It uses the tests' tiny model and saves every third step, so that many of the ki
 """
 
 import importlib
+import json
 import os
 import random
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import tyro
 
 from tests.cli import Job, metric_rows, run, wait_until
+
+
+def contents(path: Path) -> tuple[dict[str, Any], bytes]:
+    """A weights file's header and its tensors' bytes. The header names the loader workers, which the kills vary."""
+    raw = path.read_bytes()
+    end = 8 + int.from_bytes(raw[:8], "little")
+    layout = json.loads(raw[8:end])
+    layout["__metadata__"] = header = json.loads(layout["__metadata__"]["quartet"])
+    del header["config"]["num_workers"]
+    return layout, raw[end:]
 
 
 def main(kills: int = 50, ranks: int = 2, task: str = "depth", seed: int = 0) -> None:
@@ -52,7 +64,7 @@ def main(kills: int = 50, ranks: int = 2, task: str = "depth", seed: int = 0) ->
         run(script, *flags, "--output_dir", broken, ranks=ranks)
 
         files = [path.relative_to(whole) for path in (*whole.glob("best/*/*"), whole / "model.safetensors")]
-        identical = all((whole / file).read_bytes() == (broken / file).read_bytes() for file in files)
+        identical = all(contents(whole / file) == contents(broken / file) for file in files)
         losses = [[(row["step"], row["loss/total"]) for row in metric_rows(folder)] for folder in (whole, broken)]
         print(f"{kills} kills on {ranks} ranks, {in_a_save} inside a save, over the first {reached} of {steps} steps")
         print(f"final and best weights bit-identical: {identical}; metrics.jsonl the same: {losses[0] == losses[1]}")

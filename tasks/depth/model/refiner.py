@@ -49,7 +49,8 @@ def level_sizes(size: Sequence[int], swept: Sequence[int]) -> list[tuple[int, in
 def describe(images: Tensor) -> Tensor:
     """[B, V, 4, H, W]: texture, and log colour with each view's exposure left in."""
     flat = images.flatten(0, 1)
-    return torch.cat([local_contrast(flat, sliding=True)[:, 3:], (flat + 2 * DARK).log()], 1).unflatten(0, images.shape[:2])
+    texture = local_contrast(flat, sliding=True)[:, 3:]
+    return torch.cat([texture, (flat + 2 * DARK).log()], 1).unflatten(0, images.shape[:2])
 
 
 def neighbours(x: Tensor) -> list[Tensor]:
