@@ -144,7 +144,7 @@ class Config(BaseConfig):
     max_grad_norm: float = 1.0
     best_metric: tuple[str, ...] = ("mask_iou:max",)
 
-    model: ModelConfig = field(default_factory=ModelConfig)
+    model: ModelConfig = field(default_factory=lambda: ModelConfig(body_plan=True, asymmetry=True))
     clips: ClipConfig = field(default_factory=ClipConfig)
     masks: MaskConfig = field(default_factory=MaskConfig)
     stages: Stages = field(default_factory=Stages)

@@ -17,7 +17,7 @@ PANELS = {
     "depth": ("depth from posed video", (0, 0, 880, 144)),
     "polygons": ("buildings from aerial images", (0, 0, 2054, 400)),
     "hmr": ("human meshes under occlusion", (0, 0, 1456, 174)),
-    "reconstruction": ("articulated animals from masked video", (0, 0, 1294, 174)),
+    "reconstruction": ("articulated animals from video", (0, 0, 1294, 174)),
 }
 
 

@@ -73,8 +73,9 @@ def score_clip(reconstructor: Reconstructor, data: ClipSet, clip: Clip, refine: 
 
     if len(frames := data.readable(data.keypoint_frames(clip))) > 1:
         keypoints = crop_keypoints(video_name(clip, data.annotations), frames, data.annotations, SCORE_SIZE)
-        # The frames in between tell which leg is which.
-        video = data.readable(data.whole(clip)) if reconstructor.model.cfg.steady_legs else frames
+        video = frames
+        if reconstructor.model.cfg.steadies_legs:  # the frames in between tell which leg is which
+            video = data.readable(data.whole(clip), features=False)
         place = {frame: index for index, frame in enumerate(video)}
         screen = reconstructor(video, result.shape).screen([place[frame] for frame in frames], SCORE_SIZE)
         guesses = keypoints.carried(screen.cpu(), result.shape.faces.cpu(), SCORE_SIZE)

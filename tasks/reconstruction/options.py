@@ -27,6 +27,8 @@ def validate_options(cfg: Any) -> None:
     cfg.masks.validate()
     choice_of(cfg.clips)
     given_legs(cfg.clips.legs)
+    if cfg.clips.legs and not (cfg.model.has_body_plan and cfg.model.legs):
+        raise UserError("--clips.legs needs a body plan with legs. Without one, --model.legs 0 or 4 holds for all.")
     if not 0 <= cfg.clips.held_out_gap <= MAX_GAP:
         raise UserError(f"--clips.held_out_gap is a share of each video, from 0 to {MAX_GAP}.")
     for minimum, group, names in (

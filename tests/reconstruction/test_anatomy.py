@@ -108,7 +108,7 @@ def test_wrong_leg_counts_are_named(tmp_path, word, message):
 
 
 def test_the_bones_lie_in_the_parts_that_they_are_named_after():
-    model = AnimalModel(ModelConfig(backbone="tiny", width=8, fine_cell=0.08), 3, 1, continuous=True)
+    model = AnimalModel(ModelConfig(backbone="tiny", width=8, fine_cell=0.08, body_plan=True), 3, 1, continuous=True)
     shape = model.rest_shape(torch.empty(0), Stage())
     x, y, z = shape.vertices.T
 
@@ -121,11 +121,33 @@ def test_the_bones_lie_in_the_parts_that_they_are_named_after():
 
 
 def test_one_animal_can_lean_and_a_collection_stays_symmetric():
-    cfg = ModelConfig(backbone="tiny", width=8, fine_cell=0.2)
-    assert AnimalModel(cfg, 3, 1, continuous=False).rest_shape(torch.empty(0), Stage()).lean is None
-    model = AnimalModel(cfg, 3, 1, continuous=True)
+    cfg = ModelConfig(backbone="tiny", width=8, fine_cell=0.2, asymmetry=True)
+    model, collection = (AnimalModel(cfg, 3, 1, continuous) for continuous in (True, False))
     before = model.rest_shape(torch.empty(0), Stage()).vertices
     model.fields["lean"].output.bias.data[0] = 0.5
     shape = model.rest_shape(torch.empty(0), Stage())
     assert (shape.vertices - before)[:, 0].min() > 0.1  # both flanks go the same way
     torch.testing.assert_close(shape.symmetric, before)
+    collection.load_state_dict(model.state_dict())  # as --continue_from does, with more videos
+    assert torch.equal(collection.rest_shape(torch.empty(0), Stage()).vertices, before)
+
+
+def test_a_given_side_is_not_applied_to_photos_and_is_refused_if_videos_disagree(tmp_path):
+    flags = ("--clips.facing", "right", "--aux_data", film(tmp_path / "photos"))
+    facts = load(film(tmp_path / "zoo/a"), *flags)[2]
+    assert [anatomy["front_from"] for anatomy in facts["anatomy"]] == ["--clips.facing", "outline"]
+    film(tmp_path / "zoo/b", mirror=True)
+    with pytest.raises(UserError, match="do not all begin with the same end"):
+        load(tmp_path / "zoo", *flags)
+
+
+@pytest.mark.parametrize("flags", [("--model.no_body_plan",), ("--model.legs", 0)])
+def test_leg_counts_that_the_model_cannot_have_are_refused(tmp_path, flags):
+    with pytest.raises(UserError, match="needs a body plan with legs"):
+        load(film(tmp_path / "a"), "--clips.legs", 2, *flags)
+
+
+def test_a_fork_that_leaves_the_anatomy_out_is_told_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(script, "settle_anatomy", lambda *_: None)
+    with pytest.raises(UserError, match="Call settle_anatomy"):
+        load(film(tmp_path / "a"))

@@ -4,7 +4,7 @@ import torch
 
 from tasks.reconstruction import losses
 from tasks.reconstruction.geometry.kinematics import handles, places
-from tasks.reconstruction.predict.gait import likely_trades, steady_legs, traded
+from tasks.reconstruction.predict.gait import likely_trades, swapped_legs, traded
 from tests.reconstruction.test_kinematics import posed_model
 
 
@@ -38,14 +38,14 @@ def test_a_video_with_one_leg_always_ahead_becomes_a_walk_again():
     feet = places(handles(skeleton, truth))[:, 10:20:3, 0]
     bouncing = traded(skeleton, truth, feet[:, ::2] > feet[:, 1::2], limits)
     assert (bouncing.joints[:, 8::6, 0] > -0.25).all() and truth.joints[:, 8::6, 0].min() < -0.4
-    steady = steady_legs(skeleton, bouncing, range(40), limits)
+    steady = traded(skeleton, bouncing, swapped_legs(skeleton, bouncing, range(40)), limits)
     clear = truth.joints[:, 8, 0].abs() > 0.25
     assert torch.equal(steady.joints[clear, 8::3, 0].sign(), truth.joints[clear, 8::3, 0].sign())
     # The picture stays the same: the feet cover the same places, in another order.
     before, after = (places(handles(skeleton, pose))[:, 10:20:3, 0].sort().values for pose in (bouncing, steady))
     assert (before - after).abs().max() < 0.05
     assert torch.equal(steady.joints[:, :8], truth.joints[:, :8]) and torch.equal(steady.view, truth.view)
-    assert torch.equal(steady_legs(skeleton, bouncing, range(0, 200, 5), limits).joints, bouncing.joints)
+    assert not swapped_legs(skeleton, bouncing, range(0, 200, 5)).any()
 
 
 def test_a_leg_pays_for_crossing_to_its_twins_side_but_not_for_striding():

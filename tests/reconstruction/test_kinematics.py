@@ -13,7 +13,8 @@ from tasks.vision.raster import coverage
 def posed_model(frames, legs=4):
     """An untrained model with a body plan, its shape, and a pose at rest in some frames."""
     torch.manual_seed(0)
-    model = AnimalModel(ModelConfig(legs, backbone="tiny", width=8, fine_cell=0.15, input_size=16), 3, 1, True)
+    cfg = ModelConfig(legs, backbone="tiny", width=8, fine_cell=0.15, input_size=16, body_plan=True)
+    model = AnimalModel(cfg, 3, 1, continuous=True)
     with torch.no_grad():
         shape = model.rest_shape(torch.empty(0), Stage())
         pose, _ = model.estimate_pose(model.encode(torch.rand(frames, 4, 16, 16)), shape, None, Stage())

@@ -249,7 +249,7 @@ def test_davis_2019s_test_lists_do_not_hide_the_others(tmp_path):
 
 def test_lists_that_leave_nothing_to_train_on_name_the_way_out(tmp_path):
     write_davis(tmp_path, {"2017/train.txt": "dog", "2017/val.txt": "bear\ngoat"})
-    with pytest.raises(UserError, match="split_lists false"):
+    with pytest.raises(UserError, match="no_split_lists"):
         parts(tmp_path)
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 from tasks.reconstruction.data.records import Box, Frame
 from tasks.reconstruction.geometry.atlas import unwrap
 from tasks.reconstruction.geometry.rendering import to_camera, to_screen
+from tasks.reconstruction.predict.export import textured_files
 from tasks.reconstruction.predict.gltf import write_glb, write_textured_glb
 from tasks.reconstruction.predict.inference import Reconstruction
 from tasks.reconstruction.predict.texture import bake_texture
@@ -117,3 +118,8 @@ def test_the_animal_stands_upright_on_the_ground_and_its_camera_shows_the_frames
 def test_the_khronos_validator_accepts_the_textured_file(tmp_path):
     info = validate(export(tmp_path, filmed(tmp_path, [1.0, 2.0])))
     assert info["hasTextures"] and info["hasSkins"] and info["animationCount"] == 1
+
+
+def test_a_textured_file_never_replaces_another_clips(tmp_path):
+    files = textured_files([tmp_path / name for name in ("x", "X_textured", "y")])
+    assert [file.name for file in files] == ["x_textured_.glb", "X_textured_textured.glb", "y_textured.glb"]

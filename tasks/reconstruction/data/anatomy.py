@@ -37,9 +37,9 @@ def settle_anatomy(cfg: Any, facts: Facts, sets: Sequence[Windows]) -> None:
         facts["anatomy"] = [_anatomy(cfg, data, legs, count) for data, legs in zip(sets, given, strict=True)]
     for data, anatomy in zip(sets, facts["anatomy"], strict=True):
         data.front = anatomy["front"]
-    if cfg.model.has_body_plan:
+    if cfg.model.has_body_plan and cfg.model.legs:
         log.info(f"Legs: {_by_value(facts, 'legs', sets)}. --clips.legs overrules that.")
-    if cfg.clips.facing == "auto":
+    if cfg.clips.facing != "unknown":
         log.info(f"The front is told by: {_by_value(facts, 'front_from', sets)}. --clips.facing overrules that.")
 
 
@@ -54,9 +54,10 @@ def _anatomy(cfg: Any, data: Windows, legs: int | None, count: int) -> dict[str,
 
 def _by_value(facts: Facts, key: str, sets: Sequence[Windows]) -> str:
     """Such as "4 for cat, dog; 0 for swan"."""
-    groups = defaultdict(list)
+    groups: dict[Any, list[str]] = defaultdict(list)
     for anatomy, data in zip(facts["anatomy"], sets, strict=True):
-        groups[anatomy[key]].append(data.clips[0].species)
+        if data.clips[0].species not in groups[anatomy[key]]:  # it may have videos and photos
+            groups[anatomy[key]].append(data.clips[0].species)
     return "; ".join(
         f"{value} for {', '.join(names[:NAMED])}" + f" and {len(names) - NAMED} more" * (len(names) > NAMED)
         for value, names in groups.items()

@@ -115,7 +115,9 @@ class ClipSet:
         self.groups, self.clips, self.wholes = groups, _animals(groups), wholes
         self.earlier, self.annotated, self.parted, self.note = earlier, annotated, parted, note
 
-    def readable(self, frames: Sequence[Frame], store: FeatureStore | None = None) -> list[Frame]:
+    def readable(
+        self, frames: Sequence[Frame], store: FeatureStore | None = None, features: bool = True
+    ) -> list[Frame]:
         """The frames less those with a damaged file, which the index of a large set does not know of."""
         store, usable = store or self.store, []
         for frame in frames:
@@ -123,7 +125,7 @@ class ClipSet:
             try:
                 frame.require_image()
                 read_mask(frame)
-                if store is not None:
+                if store is not None and features:
                     store.map(frame)
                 usable.append(frame)
             except UserError as error:

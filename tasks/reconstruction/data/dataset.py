@@ -158,7 +158,7 @@ def hold_out(clips: list[Clip], held_out_stills: int, gap: float = 0) -> tuple[l
     if not train and listed:
         raise UserError(
             "The split lists leave none of the data to train on. Add some that they list for training, "
-            "or ignore them with --clips.split_lists false."
+            "or ignore them with --clips.no_split_lists."
         )
     if not train:
         raise UserError("All of the data lies in val or test folders. Give --data some frames to train on.")

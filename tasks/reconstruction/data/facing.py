@@ -96,11 +96,15 @@ def overhang(mask: np.ndarray) -> float:
 def fit_front(clips: Sequence[Clip], store: FeatureStore, how: str, count: int) -> tuple[list[float], str]:
     """Weights [C] of the features that lie at the front, from about `count` frames, and what told of it.
 
-    `how` is --clips.facing. There are no weights if nothing tells.
+    `how` is --clips.facing, whose left and right apply to videos alone. There are no weights if nothing tells.
     """
-    if how in SIDES:
-        firsts = [(clip.frames[0], clip.frames[0]) for clip in spread(clips, count)]
-        return _fit(firsts, store, lambda frame, later: SIDES[how], least=1), "--clips.facing"
+    if how in SIDES and (firsts := spread([clip.frames[0] for clip in clips if not clip.stills], count)):
+        if front := _fit([(frame, frame) for frame in firsts], store, lambda frame, later: SIDES[how], least=1):
+            return front, "--clips.facing"
+        raise UserError(
+            f"--clips.facing {how} does not hold: the videos of {clips[0].species} do not all begin with the same end "
+            f"on the {how}, or their features do not show it. Leave the option out, or mirror or trim some videos."
+        )
     videos = spread([clip.frames for clip in clips if not clip.stills and len(clip.frames) > FRAMES_APART], count)
     pairs = [
         (frames[first], frames[first + FRAMES_APART])

@@ -10,6 +10,7 @@ from common.weights import read_header
 from tasks.reconstruction.data.clip_sets import ClipSet
 from tasks.reconstruction.data.dataset import all_frames, by_species
 from tasks.reconstruction.data.extractors import Extractor, FeatureNetwork, choose_kind
+from tasks.reconstruction.data.facing import SIDES
 from tasks.reconstruction.data.features import FeatureSpace
 from tasks.reconstruction.data.records import Clip
 from tasks.reconstruction.data.sequences import having
@@ -89,7 +90,10 @@ def load_feature_network(network: FeatureNetwork | None, facts: Facts) -> None:
 
 def prepare_validation(sets: dict[str, ClipSet], cfg: Any, facts: Facts, space: FeatureSpace) -> None:
     """Choose the windows for the validation loss and the frames that --val_samples allows, with their features."""
-    fronts = {name: each["front"] for name, each in zip(facts["species"], facts.get("anatomy", ()), strict=False)}
+    if cfg.mode == "train" and "anatomy" not in facts and (cfg.model.has_body_plan or cfg.clips.facing in SIDES):
+        raise UserError("Call settle_anatomy(cfg, facts, train_sets + aux_sets) before prepare_validation.")
+    anatomies = list(zip(facts["species"], facts.get("anatomy", ()), strict=False))
+    fronts = {name: anatomy["front"] for name, anatomy in reversed(anatomies)}  # its videos' before its photos'
     for data in sets.values():
         data.choose_loss_samples(space, cfg.clips, (cfg.model.input_size, cfg.model.render_size))
         for samples in data.loss_samples:

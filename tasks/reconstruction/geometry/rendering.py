@@ -20,6 +20,7 @@ SEARCH_SIZE = 32  # pixels
 SEARCH_CELL = 0.22  # the search draws the mesh with its vertices merged in cells of this size
 MAX_VARIED_SWING = 0.5  # radians; the range over which a varied pose swings each leg bone
 MAX_VARIED_TILT = (0.12, 0.0, 0.08)  # radians either way, in a bent pose
+DIGIT = 61  # a uniform number's later digits, in this base, are further uniform numbers
 MAX_VARIED_BEND = 0.3  # of a joint's limit
 
 
@@ -44,10 +45,10 @@ class Pose:
     def cat(cls, poses: list[Self]) -> Self:
         return cls(*(torch.cat([getattr(pose, item.name) for pose in poses]) for item in fields(cls)))
 
-    def put(self, frame: int, other: Self) -> None:
-        """Replace one frame's pose by the only one of `other`."""
+    def put(self, frames: list[int], other: Self) -> None:
+        """Replace the poses of some frames by those of `other`."""
         for item in fields(self):
-            getattr(self, item.name)[frame] = getattr(other, item.name)[0]
+            getattr(self, item.name)[frames] = getattr(other, item.name)
 
     def to_view(self, points: Tensor) -> Tensor:
         """Points [(N,) P, 3] of the body's frame, in each view frame [N, P, 3]."""
@@ -66,8 +67,7 @@ class Pose:
 
     def bent(self, noise: Tensor, limits: Tensor) -> Self:
         """Also seen from another height, and with the neck, head and tail turned within their `limits` [J, 3]."""
-        # The later digits of a uniform number are uniform too.
-        spare = 2 * (torch.cat([61 * noise, 3721 * noise], 1) % 1) - 1
+        spare = 2 * (torch.cat([DIGIT * noise, DIGIT**2 * noise], 1) % 1) - 1
         view = self.view + spare[:, :3] * constant(MAX_VARIED_TILT, noise)
         bends = MAX_VARIED_BEND * spare[:, 3 : 3 + 6 * SPINE_BONES].unflatten(1, (-1, 3))
         joints = self.joints + F.pad(bends, (0, 0, 0, len(limits) - 2 * SPINE_BONES)) * limits

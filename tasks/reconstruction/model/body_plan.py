@@ -31,13 +31,14 @@ PLACES = {
 
 
 class Part(NamedTuple):
-    """A capsule. The quickest way to mend a thin one that lies in the wrong place would be to wear it away."""
+    """A capsule between two places."""
 
     start: str
     end: str
     radius: float  # at first
     change: float  # the most, either way
-    thinnest: float = -10.0  # the radius that sculpting can wear it down to; below 0, it can go altogether
+    # Sculpting cannot wear it below this radius, which would be the quickest way to mend a part in the wrong place.
+    thinnest: float = -10.0
 
 
 PARTS = (

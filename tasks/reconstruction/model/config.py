@@ -81,10 +81,10 @@ class ModelConfig:
     exact_slope: bool = False
     """Take the distance field's slope from its gradient rather than from differences, and measure no curvature."""
 
-    body_plan: bool = added(True, before=False)
+    body_plan: bool = added(False, before=False)
     """Give the stick figure a head, ears and a tail, with their bones, and each species its own number of legs."""
-    asymmetry: bool = added(True, before=False)
-    """Let the animal of one video depart from mirror symmetry."""
+    asymmetry: bool = added(False, before=False)
+    """Let a lone species with a continuous azimuth, as in one video, depart from mirror symmetry."""
 
     corrections: int = added(2, before=0)
     """Times that an encoder which sees the mask compares it with its own silhouette, and moves a body plan's joints."""
@@ -98,6 +98,10 @@ class ModelConfig:
     @property
     def has_body_plan(self) -> bool:
         return self.body_plan and self.stick_figure and self.skeleton == "smooth"
+
+    @property
+    def steadies_legs(self) -> bool:
+        return self.steady_legs and self.has_body_plan and self.legs > 0
 
     def is_scored(self, continuous: bool) -> bool:
         """A continuous azimuth learns from drawn hypotheses, whatever the option says."""

@@ -81,7 +81,8 @@ class AnimalModel(nn.Module):
         if cfg.skeleton == "published":  # these change in training, so the weights keep them
             self.register_buffer("legs_follow", torch.tensor(False))
             self.articulator.register_buffer("limits", torch.tensor(joint_limits(cfg.legs, hinges=False)))
-        if cfg.asymmetry and continuous and species_count == 1:
+        self.leans = cfg.asymmetry and continuous and species_count == 1
+        if cfg.asymmetry:  # also where it is not used, so that a run can be continued on other data
             self.fields["lean"] = Field(3, species_size, cfg.width, cfg.layers, cfg.octaves - 2)
         self.corrector = Corrector(len(self.articulator.limits), cfg.width) if cfg.has_corrector else None
         counts = [min(species["legs"], cfg.legs) for species in anatomy] or [cfg.legs]
@@ -196,7 +197,7 @@ class AnimalModel(nn.Module):
             skeleton = plan_skeleton(vertices, self.starting_shape.landmarks(species), legs, self.cfg.legs)
         else:
             skeleton = fit_skeleton(vertices, self.cfg.legs, self.starting_shape.feet(species))
-        if "lean" not in self.fields or not stage.sculpt:
+        if not (self.leans and stage.sculpt):
             return RestShape(vertices, faces, offsets, skeleton, species, vanished)
         lean = lean_offsets(self.fields["lean"], vertices, species)
         return RestShape(vertices + lean, faces, offsets, skeleton, species, vanished, lean)

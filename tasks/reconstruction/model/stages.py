@@ -81,7 +81,7 @@ class Stage:
     pitch: bool = True
     joint_prior: bool = True
     late_features: bool = False
-    # Only training reads these two. The weights remember them for inference.
+    # Only training reads the next two. The weights remember them for inference.
     legs_follow: bool = True
     hinges: bool = False
     correct: bool = True  # the corrector takes its looks, if the model has one
@@ -127,7 +127,7 @@ def _rehearsal_from(cfg: Any, continuous: bool) -> float:
 
 
 def _keeps_legs_apart(cfg: Any) -> bool:
-    return cfg.model.legs > 0 and cfg.loss.crossing > 0
+    return cfg.model.legs > 0 and getattr(cfg.loss, "crossing", 0) > 0
 
 
 def validation_stage(cfg: Any, continuous: bool) -> Stage:

@@ -50,14 +50,15 @@ def write_predictions(predictor: Predictor, paths: Sequence[Path], folder: Path)
     data = ClipSet(clips, "all frames, against their masks" if masked else "all frames, some against guessed masks")
 
     scores: list[dict[str, torch.Tensor]] = []
-    for clip, name in zip(data.clips, clip_names(data.clips, stems, folder), strict=True):
+    names = clip_names(data.clips, stems, folder)
+    for clip, name, textured in zip(data.clips, names, textured_files(names), strict=True):
         results = {"": predictor.reconstructor(clip.frames)}
         final = predictor.refine(results[""])
         if cfg.refine_steps:
             results["refined/"] = final
         scores += mask_scores(predictor.reconstructor, results)
-        write_clip(predictor.model, final, stems, name, clip.rate or cfg.fps)
-        log.info(f"{clip.name}: {name}_textured.glb")
+        write_clip(predictor.model, final, stems, name, clip.rate or cfg.fps, textured)
+        log.info(f"{clip.name}: {textured}")
     predictor.warn_if_unlike(data.clips)
 
     summary: dict[str, Any] = {"count": len(all_frames(clips)), "protocol": data.describe_protocol(cfg.model.sees_mask)}
@@ -103,6 +104,18 @@ def clip_names(clips: Sequence[Clip], stems: dict[Path, Path], folder: Path) -> 
     return places
 
 
+def textured_files(names: Sequence[Path]) -> list[Path]:
+    """<name>_textured.glb for each clip, with more underscores where that is another clip's plain file."""
+    taken, files = {f"{name}.glb".lower() for name in names}, []
+    for name in names:
+        file = f"{name}_textured.glb"
+        while file.lower() in taken:
+            file = f"{file.removesuffix('.glb')}_.glb"
+        taken.add(file.lower())
+        files.append(Path(file))
+    return files
+
+
 def guess_missing_masks(clips: list[Clip], space: FeatureSpace, stems: dict[Path, Path]) -> list[Clip]:
     """Give frames without a mask the pixels whose features are most like the training animals'."""
 
@@ -121,7 +134,14 @@ def guess_missing_masks(clips: list[Clip], space: FeatureSpace, stems: dict[Path
 
 
 @torch.no_grad()
-def write_clip(model: AnimalModel, result: Reconstruction, stems: dict[Path, Path], name: Path, fps: float) -> None:
+def write_clip(
+    model: AnimalModel,
+    result: Reconstruction,
+    stems: dict[Path, Path],
+    name: Path,
+    fps: float,
+    textured: Path | None = None,
+) -> None:
     """A mask and a picture for each frame; two .glb files and the turntable for the clip."""
     shape, pose, colors = result.shape, result.pose, pictures.vertex_colors(model, result)
     for i, frame in enumerate(result.frames):
@@ -133,7 +153,7 @@ def write_clip(model: AnimalModel, result: Reconstruction, stems: dict[Path, Pat
     numbers = torch.tensor([frame.number for frame in result.frames])
     seconds, texture = (numbers - numbers[0]) / fps, bake_texture(result)
     write_glb(Path(f"{name}.glb"), shape, pose, colors, seconds)
-    write_textured_glb(Path(f"{name}_textured.glb"), shape, pose, texture, seconds)
+    write_textured_glb(textured or Path(f"{name}_textured.glb"), shape, pose, texture, seconds)
     coloured = pictures.turntable(shape, pose, texture, TURNTABLE_VIEWS, TURNTABLE_SIZE)
     rest, limbs = pictures.at_rest(pose), pictures.limb_colors(shape)
     plain = pictures.turntable(shape, rest, limbs, TURNTABLE_VIEWS, TURNTABLE_SIZE)

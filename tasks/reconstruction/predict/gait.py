@@ -28,11 +28,9 @@ ROUNDS = 3  # of moving the traded legs back to their places in the picture
 MIRROR = (1.0, -1.0, -1.0)  # a joint's angles, on the other side of the body
 
 
-def steady_legs(skeleton: Skeleton, pose: Pose, numbers: Sequence[int], limits: Tensor) -> Pose:
-    """The poses of frames with these rising `numbers`, with left and right traded where the legs' motion asks it."""
+def swapped_legs(skeleton: Skeleton, pose: Pose, numbers: Sequence[int]) -> Tensor:
+    """Bool [N, 2]: where the front and hind legs are the wrong way round, in frames with these rising `numbers`."""
     bones = len(skeleton.parents)
-    if bones == 2 * SPINE_BONES:
-        return pose
     feet = _legs(places(handles(skeleton, pose))[:, :bones])[:, :, :, -1, 0]
     hips, soles = _legs(skeleton.starts[None])[0, :, 0, 0], _legs(skeleton.ends[None])[0, :, 0, -1]
     lengths = (hips - soles).norm(dim=1)
@@ -44,7 +42,7 @@ def steady_legs(skeleton: Skeleton, pose: Pose, numbers: Sequence[int], limits: 
     for run in np.split(np.arange(len(pose)), np.flatnonzero(np.diff(numbers) > LONGEST_GAP) + 1):
         for pair in range(2):
             trades[run, pair] = likely_trades(gaps[run, pair], hip_gaps[run, pair], side_on[run])
-    return traded(skeleton, pose, torch.from_numpy(trades).to(feet.device), limits) if trades.any() else pose
+    return torch.from_numpy(trades).to(feet.device)
 
 
 def likely_trades(gaps: np.ndarray, hip_gaps: np.ndarray, side_on: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common import heartbeat
 from tasks.reconstruction.geometry.rendering import CAMERA_DISTANCE, FIELD_OF_VIEW, Pose, RestShape
 from tasks.reconstruction.geometry.skeleton import rotation_matrices
 from tasks.reconstruction.predict.texture import Texture
@@ -30,8 +31,11 @@ def write_textured_glb(path: Path, shape: RestShape, pose: Pose, texture: Textur
     file = Gltf()
     times, body = _add_animal(file, path.stem, shape, pose, seconds, texture)
     unturn = rotation_matrices(pose.view).mT
-    lowest = [(shape.posed(pose[[i]])[0] - pose.position[i]) @ unturn[i, 1] for i in range(len(pose))]
-    places = F.pad(-torch.stack([heights.min() for heights in lowest])[:, None], (1, 1))
+    lowest = []
+    for frame in range(len(pose)):
+        heartbeat()
+        lowest.append(((shape.posed(pose[[frame]])[0] - pose.position[frame]) @ unturn[frame, 1]).min())
+    places = F.pad(-torch.stack(lowest)[:, None], (1, 1))
     file.animate(body, "translation", times, places)
 
     eyes = places + (unturn @ (pose.position.new_tensor([0, 0, CAMERA_DISTANCE]) - pose.position)[..., None])[..., 0]

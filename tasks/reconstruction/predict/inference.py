@@ -15,7 +15,7 @@ from tasks.reconstruction.data.records import Frame
 from tasks.reconstruction.geometry.rendering import Pose, RestShape, to_screen
 from tasks.reconstruction.model.network import AnimalModel
 from tasks.reconstruction.model.stages import Stage
-from tasks.reconstruction.predict.gait import steady_legs
+from tasks.reconstruction.predict.gait import swapped_legs, traded
 from tasks.vision.raster import coverage
 
 CHUNK = 16  # frames at a time, so that a video of any length fits in memory
@@ -69,24 +69,27 @@ class Reconstructor:
             yield part, as_batch(crops, self.device)
 
     @torch.no_grad()
-    def __call__(self, frames: Sequence[Frame], shape: RestShape | None = None) -> Reconstruction:
-        """The frames of one animal. Unless it is given, its shape is chosen by these frames alone."""
+    def __call__(self, frames: Sequence[Frame], shape: RestShape | None = None, video: bool = True) -> Reconstruction:
+        """The frames of one animal, from a `video` or not. Unless it is given, its shape is chosen by them alone."""
         model = self.model
         if shape is None:
             shape = model.rest_shape(self._descriptors(frames), Stage())
-        poses, masks = [], []
+        poses = []
         for _, batch in self.batches(frames, model.cfg.input_size):
             pose, _ = model.estimate_pose(model.see(batch["input"]), shape, batch, Stage())
-            masks.append(batch["input"][:, 3].clone())
-            poses.append(model.corrected(shape, pose, masks[-1])[0])
+            poses.append(model.corrected(shape, pose, batch["input"][:, 3])[0])
         pose = Pose.cat(poses)
-        if model.cfg.steady_legs and model.cfg.has_body_plan:
-            steady = steady_legs(shape.skeleton, pose, [frame.number for frame in frames], model.articulator.limits)
-            for index in (steady.joints != pose.joints).any((1, 2)).nonzero()[:, 0].tolist():
-                heartbeat()
-                mask = masks[index // CHUNK][index % CHUNK]
-                pose.put(index, model.corrected(shape, steady[[index]], mask[None])[0])
+        if video and model.cfg.steadies_legs:
+            self._steady_legs(frames, shape, pose)
         return Reconstruction(frames, *model.deformed(shape, pose, most=model.cfg.deformations))
+
+    def _steady_legs(self, frames: Sequence[Frame], shape: RestShape, pose: Pose) -> None:
+        """Trade left and right in `pose` where the motion asks for it, and lay those frames on their masks again."""
+        trades = swapped_legs(shape.skeleton, pose, [frame.number for frame in frames])
+        chosen = trades.any(1).nonzero()[:, 0].tolist()
+        for part, batch in self.batches([frames[index] for index in chosen], self.model.cfg.input_size):
+            other = traded(shape.skeleton, pose[chosen[part]], trades[chosen[part]], self.model.articulator.limits)
+            pose.put(chosen[part], self.model.corrected(shape, other, batch["input"][:, 3])[0])
 
     def _descriptors(self, frames: Sequence[Frame]) -> Tensor:
         """What the bank is asked with."""

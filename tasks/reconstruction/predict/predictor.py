@@ -129,7 +129,7 @@ class Predictor:
         shots = self.finder(trim([read_input(frames, masks)], options), options)
         clip = replace(shots[0], frames=self._with_guesses(all_frames(shots)))
         (clip,) = with_masks([clip], Path(clip.name), options.object_id, self.config.model.crop)
-        prediction = self._as_arrays(self.refine(self.reconstructor(clip.frames)))
+        prediction = self._as_arrays(self.refine(self.reconstructor(clip.frames, video=not clip.stills)))
         return replace(prediction, novelty=self.warn_if_unlike([clip]))
 
     def warn_if_unlike(self, clips: Sequence[Clip]) -> float | None:

@@ -49,7 +49,7 @@ def apply_split_lists(clips: list[Clip], root: Path) -> list[Clip]:
     if not matched:
         raise UserError(
             f"The split lists in {where} name none of the videos or frames. "
-            "Correct them, or ignore them with --clips.split_lists false."
+            "Correct them, or ignore them with --clips.no_split_lists."
         )
     if absent := [name for name in split_of if name not in matched]:
         log.warning(f"{len(absent)} names in the split lists of {where} match nothing, such as {'/'.join(absent[0])}.")
