@@ -115,7 +115,7 @@ class LossConfig:
     """In place of `features`, from --stages.late_features_from."""
     facing: float = 1.0
     """The head should be at the end that leads when the animal moves."""
-    crossing: float = added(8.0, before=0.0)
+    crossing: float = added(15.0, before=0.0)
     """Legs should hardly swing sideways, and not pass through each other."""
     correction: float = 5.0
     """The encoder's first look should need no correction."""

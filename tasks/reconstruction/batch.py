@@ -80,7 +80,7 @@ class Extras(TypedDict, total=False):
     lost_shape: Tensor  # [points] the learned distance if the surface has vanished, and otherwise 0
     # rehearse
     rehearsed_view: Tensor  # [windows, 7 or 10] errors of the azimuth or its quadrant, elevation, roll and position
-    rehearsed_legs: Tensor  # [windows, M, 2] errors of the markers, in the view frame's units
+    rehearsed_legs: Tensor  # [windows, M, 2] errors of the markers or the handles, in the view frame's units
     # correct, if the model has a corrector
     correction: Tensor  # [N, M, 2] from the corrected places of the handles to those of the encoder's first look
     rehearsed_shifts: Tensor  # [windows, corrections x M, 2] errors of the places that it aimed at; only with rehearse

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tasks.reconstruction.batch import Rendering
-from tasks.reconstruction.geometry.skeleton import SPINE_BONES, Skeleton, rotation_matrices
+from tasks.reconstruction.geometry.skeleton import LEG_BONES, SPINE_BONES, Skeleton, rotation_matrices
 from tasks.vision.devices import constant
 from tasks.vision.raster import project, rasterize
 
@@ -21,6 +21,7 @@ SEARCH_CELL = 0.22  # the search draws the mesh with its vertices merged in cell
 MAX_VARIED_SWING = 0.5  # radians; the range over which a varied pose swings each leg bone
 MAX_VARIED_TILT = (0.12, 0.0, 0.08)  # radians either way, in a bent pose
 DIGIT = 61  # a uniform number's later digits, in this base, are further uniform numbers
+MAX_VARIED_STRIDE = 0.3  # radians either way, at the hips
 MAX_VARIED_BEND = 0.3  # of a joint's limit
 
 
@@ -66,11 +67,14 @@ class Pose:
         return replace(self, view=view, joints=joints)
 
     def bent(self, noise: Tensor, limits: Tensor) -> Self:
-        """Also seen from another height, and with the neck, head and tail turned within their `limits` [J, 3]."""
+        """Also from another height, in a longer stride, and with neck, head and tail turned within `limits` [J, 3]."""
         spare = 2 * (torch.cat([DIGIT * noise, DIGIT**2 * noise], 1) % 1) - 1
         view = self.view + spare[:, :3] * constant(MAX_VARIED_TILT, noise)
         bends = MAX_VARIED_BEND * spare[:, 3 : 3 + 6 * SPINE_BONES].unflatten(1, (-1, 3))
         joints = self.joints + F.pad(bends, (0, 0, 0, len(limits) - 2 * SPINE_BONES)) * limits
+        if len(limits) > 2 * SPINE_BONES:  # the hips of a pair swing apart, or an encoder that merges legs never learns
+            strides = MAX_VARIED_STRIDE * spare[:, -2:, None] * constant([1.0, -1.0], noise)
+            joints[:, 2 * SPINE_BONES :: LEG_BONES, 0] += strides.flatten(1)
         return replace(self, view=view, joints=joints.clamp(-limits, limits))
 
     def lamp(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -109,12 +113,11 @@ class RestShape:
         bones = bones + F.pad(pose.position[:, None, :, None], (3, 0))
         return self.skeleton.skin(self.vertices + self.deformation(pose), bones)
 
-    def markers(self, pose: Pose, count: int = 300, spine: bool = False) -> Tensor:
-        """About `count` of the `posed` vertices, with gradients only to the joints of the legs, and of the `spine`."""
+    def markers(self, pose: Pose, count: int = 300) -> Tensor:
+        """About `count` of the `posed` vertices, with gradients to the leg joints and nothing else."""
         some = slice(None, None, max(1, len(self.vertices) // count))
         skeleton = replace(self.skeleton, weights=self.skeleton.weights[some])
-        fixed = 0 if spine else 2 * SPINE_BONES
-        joints = torch.cat([pose.joints[:, :fixed].detach(), pose.joints[:, fixed:]], 1)
+        joints = torch.cat([pose.joints[:, : 2 * SPINE_BONES].detach(), pose.joints[:, 2 * SPINE_BONES :]], 1)
         pose = replace(pose, view=pose.view.detach(), position=pose.position.detach(), joints=joints)
         return replace(self, vertices=self.vertices.detach()[some], offsets=None, skeleton=skeleton).posed(pose)
 

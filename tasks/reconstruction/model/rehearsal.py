@@ -20,6 +20,9 @@ from tasks.reconstruction.model.viewpoint import HYPOTHESES
 if TYPE_CHECKING:
     from tasks.reconstruction.model.network import AnimalModel
 
+# Finding both legs counts for more than telling left from right, which a side view hardly shows.
+PLACE_WEIGHT, SIDE_WEIGHT = 0.8, 0.4
+
 
 def rehearse(model: "AnimalModel", shape: RestShape, pose: Pose, noise: Tensor, stage: Stage) -> Extras:
     """The encoder's errors on a picture of each pose from a new side, and in another stride."""
@@ -40,12 +43,16 @@ def rehearse(model: "AnimalModel", shape: RestShape, pose: Pose, noise: Tensor, 
     else:
         wanted = torch.zeros_like(outputs["scores"]).scatter(1, quadrant[:, None], 1)
         errors += [(guess.view[:, 1:2] - azimuth).sin(), (outputs["scores"].softmax(1) - wanted) / 2]
-    placed = shape.markers(replace(truth, joints=guess.joints), spine=model.cfg.has_body_plan)
-    legs = placed - shape.markers(truth).detach()
-    extras: Extras = {"rehearsed_view": torch.cat(errors, 1), "rehearsed_legs": legs[..., :2]}
+    extras: Extras = {"rehearsed_view": torch.cat(errors, 1)}
+    posed = replace(truth, joints=guess.joints)
+    if not model.cfg.has_body_plan:
+        extras["rehearsed_legs"] = (shape.markers(posed) - shape.markers(truth).detach())[..., :2]
+        return extras
 
+    true_places, guessed = (places(handles(shape.skeleton, each)) for each in (truth, posed))
+    misses = (SIDE_WEIGHT * (guessed - true_places), PLACE_WEIGHT * (guessed - nearer_way_round(true_places, guessed)))
+    extras["rehearsed_legs"] = torch.cat(misses, 1)
     if model.corrector is not None and stage.correct:
-        true_places = places(handles(shape.skeleton, truth))
         _, aims = model.corrected(shape, guess, drawn["alpha"])
         extras["rehearsed_shifts"] = torch.cat([aim - nearer_way_round(true_places, aim) for aim in aims], 1)
     return extras
