@@ -21,6 +21,7 @@ LONGEST_GAP = 2  # frames further apart say nothing of each other
 # Lengths are in leg lengths.
 LEAST_STRIDE, CLEAR_STRIDE = 0.12, 0.5  # a meeting counts, and counts fully, if the feet part so far on both sides
 MEETING = 0.25  # feet that come nearer than this have more likely passed each other than turned back
+LINGERING = (0.3, 0.6)  # the shares of a meeting's time, with the feet together, over which it ceases to count
 # Costs, against the 1 of turning back at an exact meeting.
 REACH_COST = 1.5  # of needing a longer stride than any that the video shows, for each leg length
 TRADE_COST = 0.15  # of overruling the encoder for a whole stretch
@@ -51,7 +52,7 @@ def likely_trades(gaps: np.ndarray, hip_gaps: np.ndarray, side_on: np.ndarray) -
     `gaps` [N] run from the right foot to the left one across the picture, so a trade negates them. `hip_gaps` do
     the same for the hips. `side_on` [N] is the share of a stride that the view shows.
     """
-    from scipy.signal import find_peaks
+    from scipy.signal import find_peaks, peak_widths
 
     apart = np.abs(gaps)
     meetings, found = find_peaks(-apart, prominence=LEAST_STRIDE)
@@ -66,11 +67,15 @@ def likely_trades(gaps: np.ndarray, hip_gaps: np.ndarray, side_on: np.ndarray) -
         for frames in np.split(np.arange(len(gaps)), meetings)
     ]
 
+    # Feet that stay together for long may both be on one leg, and then it is not known how often they have passed.
+    bottom, top = (peak_widths(-apart, meetings, share)[0] for share in (0.2, 0.8))
+    clear = (found["prominences"] / CLEAR_STRIDE).clip(max=1) * np.interp(bottom / top, LINGERING, (1, 0))
+
     totals, choices = stretches[0], []
-    for meeting, parting, own in zip(meetings, found["prominences"], stretches[1:], strict=True):
+    for meeting, weight, own in zip(meetings, clear, stretches[1:], strict=True):
         # The feet may have passed between two frames.
         nearest = apart[meeting] - (apart[[meeting - 1, meeting + 1]].max() - apart[meeting]) / 2
-        turning_back = min(parting / CLEAR_STRIDE, 1) * (1 - max(nearest, 0) / MEETING)
+        turning_back = weight * (1 - max(nearest, 0) / MEETING)
         steps = totals[:, None] + turning_back * np.eye(2)
         totals = steps.min(0) + own
         choices.append(steps.argmin(0))
