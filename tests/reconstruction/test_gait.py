@@ -25,6 +25,14 @@ def test_feet_that_only_come_near_are_left_alone():
     assert not likely_trades(gaps, np.full(100, 0.55), np.full(100, 0.3)).any()
 
 
+def test_feet_that_stay_together_for_long_say_nothing_of_what_follows():
+    def trades(together):
+        gaps = np.r_[np.linspace(0.8, 0.1, 8), np.linspace(0, 0.02, together), np.linspace(0.1, 0.8, 8)]
+        return likely_trades(gaps, np.zeros(len(gaps)), np.ones(len(gaps)))
+
+    assert trades(1).sum() >= 8 and not trades(20).any()
+
+
 def walking(frames):
     model, shape, pose = posed_model(frames)
     pose.view[:] = torch.tensor([0, 1.75, 0])

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from common import UserError
-from tasks.reconstruction.data import dataset, features, index
+from tasks.reconstruction.data import anatomy, dataset, features, index
 from tasks.reconstruction.data.dataset import ClipConfig, Windows, all_frames
 from tasks.reconstruction.data.extractors import Extractor, choose_kind
 from tasks.reconstruction.data.facts import prepare_validation
@@ -116,7 +116,10 @@ def test_a_second_start_makes_as_many_frames_whatever_the_sets_size(tmp_path, mo
     for name in ("PCA_FRAMES", "PROBED_FRAMES"):
         monkeypatch.setattr(features, name, 2)
     monkeypatch.setattr("tasks.reconstruction.data.clip_sets.LOSS_WINDOWS", 2)
-    cfg, made, counts = Config(val_samples=3), count_calls(monkeypatch, index, "_frame"), []
+    monkeypatch.setattr(FeatureStore.descriptors, "__defaults__", (2,))
+    for name in ("SPECIES_FRAMES", "FEWEST_FRAMES"):
+        monkeypatch.setattr(anatomy, name, 2)
+    cfg, made, counts = Config(val_samples=3, overwrite=True), count_calls(monkeypatch, index, "_frame"), []
     for size in (4, 12):
         for folder in ("train/cow/a", "val/cow/b", "few_shot_web/yak/train", "few_shot_web/yak/val"):
             write_beside(tmp_path / str(size) / folder, size)
@@ -125,7 +128,9 @@ def test_a_second_start_makes_as_many_frames_whatever_the_sets_size(tmp_path, mo
         clips, val_sets = Reader(cfg.clips, lazy=True).split([tmp_path / str(size)], {})
         space = color_space(all_frames(clips))
         sets = dataset.species_windows(clips, space.cache(all_frames(clips)), cfg.clips, (8, 8), 2)
-        prepare_validation(val_sets, cfg, {"species": ["cow", "yak"]}, space)
+        facts = {"species": ["yak", "cow"]}
+        anatomy.settle_anatomy(cfg, facts, sets)
+        prepare_validation(val_sets, cfg, facts, space)
         assert val_sets["val"].describe_protocol(True).endswith(f"; an even sample of 3 of {2 * size}")
         assert [clip.species for clip in ClipSet.trained_on(sets).examples()] == ["yak", "cow"]
         counts.append(len(made))
