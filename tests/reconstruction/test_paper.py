@@ -113,7 +113,7 @@ CHOICES = [
 
 def gradients(flags):
     """Of one step with every part at work, from weights that are nowhere zero."""
-    cfg = parse_config(Config, {}, [*TINY_MODEL, *flags.split()])
+    cfg = parse_config(Config, {}, [*TINY_MODEL, "--model.no_asymmetry", *flags.split()])  # of no use to two species
     torch.manual_seed(0)
     mask = F.pad(torch.ones(2, 8, 12), (2, 2, 4, 4))
     batch = {"input": torch.rand(2, 4, 16, 16), "image": torch.rand(2, 3, 16, 16), "mask": mask, "distance": mask / 9}

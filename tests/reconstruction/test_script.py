@@ -50,6 +50,12 @@ def test_it_learns_a_video(home):
     assert min(scores["mask_iou"], scores["train/mask_iou"]) > max(0.72, scores["baseline/mask_iou"] + 0.1)
 
 
+def test_every_part_that_starts_at_zero_has_learned_from_the_video(home):
+    weights = load_file(home / "run/model.safetensors")
+    for part in ("fields.lean.output", "corrector.shift", "starting_shape.proportions"):
+        assert weights[f"{part}.bias"].abs().max() > 1e-3
+
+
 def test_predict_writes_masks_and_scores_refinement_apart(home):
     scores = results(home / "out")["predict"]
     assert scores["count"] == 10 and scores["refined/mask_iou"] > scores["mask_iou"] + 0.01
