@@ -14,10 +14,10 @@ from tasks.depth.data.formats import read_scenes
 from tasks.depth.data.records import ReadOptions
 from tasks.depth.evaluation import robustness
 from tasks.depth.geometry.warping import colour_errors, pixel_rays, warp
-from tasks.depth.model import sweep
+from tasks.depth.model import published, sweep
 from tasks.depth.model.convnext import ConvNeXt
 from tasks.depth.model.network import FusionDepth, ModelConfig, log_depths
-from tasks.depth.model.published import variance_volume
+from tasks.depth.model.published import DepthHead, PlaneScores, variance_volume
 from tasks.depth.model.sweep import Matcher
 from tasks.vision.images import read_values
 from tests.depth.test_paper import SHRUNK
@@ -208,6 +208,41 @@ def test_the_variance_volume_and_its_gradient_are_torchs(scenes):
     gradients = [torch.autograd.grad(x.square().sum(), features, retain_graph=True)[0] for x in (ours, expected)]
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(gradients[0][..., 1:-1, 1:-1], gradients[1][..., 1:-1, 1:-1], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("count", [1, 4, 10])
+def test_a_cpus_plane_scores_are_those_of_the_3d_convolutions(scenes, monkeypatch, count):
+    torch.manual_seed(0)
+    batch, features = make_batch(scenes), torch.randn(2, 3, 12, 12, 18, requires_grad=True)
+    rays, planes = pixel_rays(batch["intrinsics"][:, 0], (12, 18), stride=4), log_depths(batch["depth_range"], count)
+    scorer = PlaneScores(12)
+
+    def values_and_gradients():
+        scores, seen = scorer(features[:, 0], features[:, 1:], rays, planes, batch, 4)
+        return scores, seen, torch.autograd.grad(scores.square().mean(), [features, *scorer.parameters()])
+
+    on_a_cpu = values_and_gradients()
+    monkeypatch.setattr(published, "on_cpu", lambda tensor: False)
+    monkeypatch.setattr(published, "_plane_terms", None)
+    torch.testing.assert_close(on_a_cpu, values_and_gradients(), rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.parametrize("batch_norm", [False, True])
+def test_a_heads_folded_filters_give_what_its_layers_do_one_by_one(monkeypatch, batch_norm):
+    torch.manual_seed(0)
+    head, x = DepthHead(6, 16, 8, batch_norm), torch.randn(2, 6, 9, 11, requires_grad=True)
+    bins = log_depths(torch.tensor([[1.0, 9.0], [2.0, 5.0]]), 8).exp()
+
+    def values_and_gradients():
+        maps = head(x, bins, (36, 44))
+        return maps, torch.autograd.grad(maps.square().mean(), [x, *head.parameters()])
+
+    def one_by_one(widen, layers, x, *others):
+        return layers(torch.cat([widen(x), *others], 1))
+
+    folded = values_and_gradients()
+    monkeypatch.setattr(published, "_after_widening", one_by_one)
+    torch.testing.assert_close(folded, values_and_gradients(), rtol=1e-4, atol=1e-6)
 
 
 def test_the_variance_of_the_colours_is_least_at_the_true_depth(scenes):

@@ -13,7 +13,7 @@ from tasks.depth.model.config import ModelConfig
 from tasks.depth.model.convnext import SIZES, ConvNeXt
 from tasks.depth.model.gates import Gate, PlainGate
 from tasks.depth.model.layers import Decoder, Upsampler, conv_block, join, resize_like, to_planar
-from tasks.depth.model.published import PlaneScores, PublishedHeads, TopDown, variance_volume
+from tasks.depth.model.published import PlaneScores, PublishedHeads, TopDown
 from tasks.depth.model.refiner import NEAR_SOURCES, Refiner
 from tasks.depth.model.sweep import CUE_SHARPNESS, DARK, Matcher, MultiView, cosine_volume
 from tasks.vision.adapter import Architecture
@@ -137,11 +137,8 @@ class FusionDepth(nn.Module):
 
         rays = pixel_rays(batch["intrinsics"][:, 0], features.shape[-2:], stride=CELL)
         views = features, source_features.unflatten(0, (len(reference), -1))
-        if cfg.cost == "cosine":
-            scores, seen = cosine_volume(*views, rays, planes, batch, stride)
-        else:
-            variance, seen = variance_volume(*views, rays, planes, batch, stride)
-            scores = self.plane_scores(variance)
+        compare = cosine_volume if cfg.cost == "cosine" else self.plane_scores
+        scores, seen = compare(*views, rays, planes, batch, stride)
         return Sweep(scores, seen, rays, features, detail)
 
     def _light_branches(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import reduce
 from itertools import pairwise
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,7 @@ from tasks.depth.model.sweep import channel_groups
 from tasks.vision.devices import on_cpu
 
 COST_CHANNELS = 8  # between the two 3D convolutions
+PLANES_AT_ONCE = 4  # on a CPU, so much of the variance volume stays in the cache until it is convolved
 OUTSIDE = -3.0  # a place on a sampling grid that is off the map, whatever its size
 HEAD_LEVELS = 3  # times that a head's U-Net halves its map, and its width
 DETAIL_CHANNELS, DETAIL_GAIN = 16, 0.1  # of the residual that sharpens the upsampled depth
@@ -77,19 +79,40 @@ def _variance(views: list[Tensor]) -> Tensor:
 
 
 class PlaneScores(nn.Module):
-    """Two 3D convolutions turn the variance [B, C, D, h, w] into a logit for each plane."""
+    """Two 3D convolutions turn the variance over the views into a logit for each plane."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.reduce = nn.Conv3d(channels, COST_CHANNELS, 3, padding=1, bias=False)
         self.score = nn.Conv3d(COST_CHANNELS, 1, 3, padding=1, bias=False)
 
-    def forward(self, variance: Tensor) -> Tensor:
-        if on_cpu(variance):  # this layout is a third faster there, if the gradient goes back in the other
-            if variance.requires_grad and not torch.compiler.is_compiling():
-                variance.register_hook(lambda grad: grad.contiguous())
-            variance = variance.contiguous(memory_format=torch.channels_last_3d)
-        return self.score(self.reduce(variance))[:, 0].float().contiguous()
+    def forward(
+        self, reference: Tensor, sources: Tensor, rays: Tensor, planes: Tensor, batch: Batch, stride: int
+    ) -> tuple[Tensor, Tensor]:
+        """The logits and the share of sources in sight, each [B, D, h, w]. It takes what `variance_volume` does."""
+        if not on_cpu(reference):
+            variance, seen = variance_volume(reference, sources, rays, planes, batch, stride)
+            return self.score(self.reduce(variance))[:, 0].float().contiguous(), seen
+        reduced, shares = [], []
+        for some in planes.split(PLANES_AT_ONCE, 1):
+            variance, seen = variance_volume(reference, sources, rays, some, batch, stride)
+            reduced.append(_plane_terms(self.reduce, variance))
+            shares.append(seen)
+        scores = _add_neighbours(_plane_terms(self.score, _add_neighbours(torch.cat(reduced, 2))))
+        return scores[:, 0].float().contiguous(), torch.cat(shares, 1)
+
+
+def _plane_terms(conv: nn.Conv3d, volume: Tensor) -> Tensor:
+    """[B, 3 * outputs, D, h, w]: what each plane gives the next, itself and the one before, by 2D convolutions."""
+    filters = conv.weight.movedim(2, 0).flatten(0, 1)
+    terms = F.conv2d(volume.transpose(1, 2).flatten(0, 1), filters, padding=1)
+    return terms.unflatten(0, (len(volume), -1)).transpose(1, 2)
+
+
+def _add_neighbours(terms: Tensor) -> Tensor:
+    """The 3D convolution's result, from the `_plane_terms` of all planes."""
+    to_next, to_itself, to_previous = terms.chunk(3, 1)
+    return to_itself + F.pad(to_next, (0, 0, 0, 0, 1, -1)) + F.pad(to_previous, (0, 0, 0, 0, -1, 1))
 
 
 class SkipDecoder(nn.Module):
@@ -144,13 +167,29 @@ class DepthHead(nn.Module):
         for up, skip in zip(reversed(self.ups), reversed(skips), strict=True):
             x = skip + _fit(up(x), skip)
 
-        features = self.features(x)
-        probability = self.logits(features).float().movedim(1, -1).softmax(-1)  # the bins lie last in memory too
+        logits = _after_widening(self.features, self.logits, x)
+        probability = logits.float().movedim(1, -1).softmax(-1)  # the bins lie last in memory too
         depth = (probability * bins.movedim(1, -1)).sum(-1)[:, None]
-        residual = self.detail(join(features, depth, _places(depth))).float()
+        residual = _after_widening(self.features, self.detail, x, depth, _places(depth)).float()
         sharp = (F.interpolate(depth, scale_factor=CELL) + DETAIL_GAIN * residual).clamp(min=LEAST_DEPTH * bins[:, :1])
         confidence = F.interpolate(self.confidence(x).float().sigmoid(), scale_factor=CELL)
         return torch.cat([sharp.log(), confidence], 1)[..., : size[0], : size[1]]
+
+
+def _after_widening(widen: nn.Conv2d, layers: nn.Sequential, x: Tensor, *others: Tensor) -> Tensor:
+    """`layers(join(widen(x), *others))`, in half the arithmetic for their first convolution.
+
+    Nothing bends the features between the two, so their filters multiply into one that reads the narrow `x`.
+    A channel of ones carries the bias, and is padded with zeros as the widened map would be.
+    """
+    (conv, norm, relu), *later = cast(Any, layers)
+    mix = torch.cat([widen.weight.flatten(1), cast(Tensor, widen.bias)[:, None]], 1)
+    filters = conv.weight.movedim(1, -1)
+    filters = torch.cat([filters[..., : len(mix)] @ mix, filters[..., len(mix) :]], -1).movedim(-1, 1)
+    x = relu(norm(F.conv2d(join(x, torch.ones_like(x[:, :1]), *others), filters, padding=1)))
+    for layer in later:
+        x = layer(x)
+    return x
 
 
 def _places(like: Tensor) -> Tensor:
