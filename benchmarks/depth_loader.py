@@ -1,9 +1,10 @@
 """CPU time per training sample of the `paper` preset's KITTI loader, beside that of another checkout.
 
-    python -m benchmarks.depth_loader --release DIR [--data KITTI] [--images png]
+    python -m benchmarks.depth_loader --release DIR [--data KITTI] [--images png] [--photo FILE]
 
-Without --data it renders a drive of KITTI's size, with JPEG images unless told otherwise. Both checkouts draw the same
-samples in turn, on one thread. No two samples share a frame, as in a shuffled set, so no cache of frames can help.
+Without --data it makes a drive of KITTI's size from one picture, as JPEG unless told otherwise. The picture is a
+rendered room or --photo, and what a PNG shows decides how long it takes to decode. Both checkouts draw the same samples
+in turn, on one thread. No two samples share a frame, as in a shuffled set, so no cache of frames can help.
 """
 
 import argparse
@@ -43,11 +44,12 @@ for line in sys.stdin:
 """
 
 
-def write_drives(folder: Path, frames: int, suffix: str) -> Path:
-    """A training drive and a short validation drive of one rendered view, with a camera's grain and sparse labels."""
+def write_drives(folder: Path, frames: int, suffix: str, photo: Path | None = None) -> Path:
+    """A training drive and a short validation drive of one view, with a camera's grain and sparse labels."""
     rng = np.random.default_rng(0)
     write_scene(folder / "room", seed=0, frames=1, size=(HEIGHT // 3, WIDTH // 3))
-    image = read_image(folder / "room/images/00000.png", (HEIGHT, WIDTH)) + rng.normal(0, 4, (HEIGHT, WIDTH, 3))
+    view = read_image(photo or folder / "room/images/00000.png", (HEIGHT, WIDTH))
+    image = view + rng.normal(0, 4, view.shape)
     Image.fromarray(image.clip(0, 255).astype(np.uint8)).save(folder / f"image.{suffix}", quality=90)
     depth = read_values(folder / "room/depth/00000.png").repeat(3, 0).repeat(3, 1)
     write_image(folder / "depth.png", depth * (rng.random(depth.shape) < 0.16))  # as dense as KITTI's annotations
@@ -93,11 +95,12 @@ def main() -> None:
     parser.add_argument("--release", type=Path, help="another checkout, to compare with")
     parser.add_argument("--data", type=Path, help="KITTI raw, in place of the rendered drive")
     parser.add_argument("--images", choices=("jpg", "png"), default="jpg", help="the rendered drive's image format")
+    parser.add_argument("--photo", type=Path, help="what the drive shows, such as a frame of KITTI")
     parser.add_argument("--samples", type=int, default=80)
     args = parser.parse_args()
     checkouts = {"present": ROOT} | ({"release": args.release} if args.release else {})
     with tempfile.TemporaryDirectory() as folder:
-        data = args.data or write_drives(Path(folder), STRIDE * (WARM_UP + args.samples), args.images)
+        data = args.data or write_drives(Path(folder), STRIDE * (WARM_UP + args.samples), args.images, args.photo)
         seconds = measure(checkouts, data.absolute(), args.samples, Path(folder) / "cache")
     for name, mean in seconds.items():
         print(f"{name}: {1000 * mean:.1f} CPU ms a sample")

@@ -49,12 +49,12 @@ def _too_large(path: Path) -> ImageError:
 def image_size(path: Path, upright: bool = True) -> tuple[int, int]:
     """(height, width) from the header alone; `upright` as in `read_image`."""
     with open_image(path) as image:
-        if upright and _orientation(image) in _QUARTER_TURNS:
+        if upright and orientation(image) in _QUARTER_TURNS:
             return image.width, image.height
         return image.height, image.width
 
 
-def _orientation(image: Image.Image) -> int | None:
+def orientation(image: Image.Image) -> int | None:
     """The EXIF orientation that is still to be applied to an image which is not yet decoded."""
     if image.format == "TIFF":  # Pillow turns these itself, and reports the turned size
         return None
@@ -65,7 +65,7 @@ def _orientation(image: Image.Image) -> int | None:
 def read_image(path: Path, size: tuple[int, int] | None = None, upright: bool = True) -> np.ndarray:
     """uint8 RGB [H, W, 3] of any photo, turned `upright` by its EXIF tag and resized to `size` (height, width)."""
     with open_image(path) as image:
-        if upright and _orientation(image):
+        if upright and orientation(image):
             ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):  # deep grey, which Pillow would clip at 255
             image = Image.fromarray(_grey_bytes(np.asarray(image), path))

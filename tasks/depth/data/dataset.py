@@ -13,6 +13,7 @@ import torch
 from common import Fixed, UserError, added
 from tasks.depth.data.augment import AugmentConfig, augment, gamma_tables
 from tasks.depth.data.crops import Box, cut_depth, cut_image, stack_views
+from tasks.depth.data.photos import optional_pyav
 from tasks.depth.data.places import Places, every_frame, is_reference
 from tasks.depth.data.records import Frame, Protocol, Published, Scene
 from tasks.depth.data.source_views import SourcePicker, perturb
@@ -84,6 +85,8 @@ class DepthSet:
         self._small_view = lru_cache(max(8, CACHE_BYTES // frame_bytes))(self._load_view)
         self._large_view = lru_cache(KEPT_FRAMES)(self._load_view)
         self._frame = lru_cache(KEPT_FRAMES)(lambda scene, frame: self.scenes[scene].frames[frame])
+        if cfg.published:
+            optional_pyav()  # once, before the loader's workers are forked
 
     def __len__(self) -> int:
         return len(self.references)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from common import UserError
+from tasks.depth.data.photos import read_plain_photo
 from tasks.depth.data.records import DepthMap, DepthPoints, Frame
 from tasks.depth.geometry.cameras import resize_intrinsics, same_shape
 from tasks.depth.geometry.lenses import Lens, distort, undistort
@@ -57,14 +58,9 @@ def _resample(values: np.ndarray, pixels: np.ndarray) -> np.ndarray:
 
 
 def load_whole_image(frame: Frame) -> np.ndarray:
-    """`load_image` at the frame's own size. A plain photo is kept channel by channel, as the model wants it."""
-    if frame.pixels is None and not frame.distortion:
-        with open_image(frame.image) as image:
-            is_plain = image.mode == "RGB" and image.format in ("JPEG", "PNG") and not image.getexif()
-            if is_plain and (image.height, image.width) == frame.size:
-                channels = b"".join(image.tobytes("raw", channel) for channel in "RGB")
-                return np.frombuffer(channels, np.uint8).reshape(3, *frame.size).transpose(1, 2, 0)
-    return load_image(frame, frame.size)
+    """`load_image` at the frame's own size, by a shorter way for a plain photo."""
+    photo = read_plain_photo(frame.image, frame.size) if frame.pixels is None and not frame.distortion else None
+    return load_image(frame, frame.size) if photo is None else photo
 
 
 def load_image(frame: Frame, size: Size) -> np.ndarray:
