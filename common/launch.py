@@ -115,6 +115,7 @@ def make_accelerator(cfg: BaseConfig) -> Accelerator:
     world_size = launcher.process_count()
     # Unless told that there is no GPU, Accelerate runs several CPU processes as unconnected copies.
     no_gpu = not torch.accelerator.is_available() or (world_size > 1 and torch.backends.mps.is_available())
+    bucket = 100 if no_gpu else DistributedDataParallelKwargs.bucket_cap_mb  # a CPU has no spare core to send early
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "OMP_NUM_THREADS")
         accelerator = Accelerator(
@@ -126,7 +127,9 @@ def make_accelerator(cfg: BaseConfig) -> Accelerator:
                 GradScalerKwargs(init_scale=cfg.fp16_initial_scale),
                 # Networks may join late in a run. The search for unused parameters also fixes the order in which
                 # gradients are summed, without which a resume on 3 or more ranks differs in the last bit.
-                DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False),
+                DistributedDataParallelKwargs(
+                    find_unused_parameters=True, broadcast_buffers=False, bucket_cap_mb=bucket
+                ),
             ],
         )
     if accelerator.num_processes != world_size or accelerator.device.type == "xla":

@@ -366,7 +366,8 @@ def flatten_windows(batch: dict[str, Tensor]) -> Batch:
     """Windows [B, window, ...] as frames [N, ...], with their colour jitter applied and features at full size."""
     frames = {key: value.flatten(0, 1) for key, value in batch.items()}
     if "features" in frames:
-        frames["features"] = F.interpolate(frames["features"], frames["mask"].shape[-2:], mode="bilinear")
+        features = frames["features"].contiguous(memory_format=torch.channels_last)  # the losses read whole pixels
+        frames["features"] = F.interpolate(features, frames["mask"].shape[-2:], mode="bilinear")
     if "jitter" in frames:
         brightness, contrast, saturation = frames["jitter"].T[..., None, None, None]
         colors, mask = frames["input"].split(3, 1)
