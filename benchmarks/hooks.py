@@ -84,6 +84,7 @@ def time_steps(turn: Semaphore, next_turn: Semaphore, warm_up: int) -> None:
 def race_a_bare_loop(warm_up: int, with_lightning: bool) -> None:
     """Follow each of the script's steps with one of a bare loop: the same model, batch, loss, clipping and optimizer.
 
+    It repeats the script's own calls of the model and the loss, so both are at the same stage of a curriculum.
     Taking turns makes both feel the same noise. The script's time includes fetching its batch and logging.
     """
     steps, load, cached = Run.steps, Sampler.load, {}
@@ -97,8 +98,13 @@ def race_a_bare_loop(warm_up: int, with_lightning: bool) -> None:
     def racing(run: Run) -> Iterator[tuple[int, list[Any]]]:
         script = vars(sys.modules["__main__"])
         compute_losses = script["compute_losses"]
-        script["compute_losses"] = lambda *args: (calls.setdefault("loss", args), compute_losses(*args))[1]
-        watch = run.model.register_forward_hook(lambda _, args, outputs: calls.update(inputs=args, outputs=outputs))
+
+        def noting_losses(*args: Any) -> Any:
+            calls.update(loss=args, scored=calls["outputs"])
+            return compute_losses(*args)
+
+        script["compute_losses"] = noting_losses
+        run.model.register_forward_hook(lambda _, args, outputs: calls.update(inputs=args, outputs=outputs))
         if prepare := script.get("prepare"):  # train_hmr.py renders its images in the step: those are data too
             script["prepare"] = lambda *args: calls.get("batch") or calls.setdefault("batch", prepare(*args))
         optimizer = getattr(run.optimizer, "optimizer")  # noqa: B009
@@ -106,7 +112,7 @@ def race_a_bare_loop(warm_up: int, with_lightning: bool) -> None:
 
         def loss() -> Tensor:
             outputs = run.model(*calls["inputs"])
-            return compute_losses(*(outputs if arg is calls["outputs"] else arg for arg in calls["loss"]))["total"]
+            return compute_losses(*(outputs if arg is calls["scored"] else arg for arg in calls["loss"]))["total"]
 
         def bare_step() -> float:
             start = now()
@@ -121,7 +127,6 @@ def race_a_bare_loop(warm_up: int, with_lightning: bool) -> None:
         times, last = [], 0.0
         for item in steps(run):
             yield item
-            watch.remove()
             times.append((now() - last, bare_step()))
             last = now()
         script_times, bare_times = zip(*times[warm_up:-1], strict=True)  # the last step saves a checkpoint

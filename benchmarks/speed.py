@@ -39,6 +39,12 @@ SAMPLES = {
     "reconstruction": (["DAVIS/JPEGImages/270p/camel"], None),
 }
 WARM_UP = 6  # steps
+# The animals' parts join in one by one. Their first steps are the cheapest, so housekeeping weighs most there.
+JOINING = ("articulation", "sculpting", "continuous", "rehearsal", "correction")
+ANIMAL_STAGES: dict[str, list[Any]] = {
+    "first steps": ["--stages.articulation_from", 0.15],
+    "middle of the run": [word for part in JOINING for word in (f"--stages.{part}_from", 0)],
+}
 
 
 def data_flags(task: Task) -> list[Any]:
@@ -58,14 +64,14 @@ class Variant:
     ranks: int = 1
 
 
-def measure(task: Task, steps: int, **variants: Variant) -> dict[str, dict[str, float]]:
+def measure(task: Task, steps: int, stage: Sequence[Any] = (), **variants: Variant) -> dict[str, dict[str, float]]:
     """Run the variants' first steps in turn, one step each, so that a machine's slow spells touch all alike."""
     turns = [multiprocessing.get_context("forkserver").Semaphore(number == 0) for number in range(len(variants))]
     with tempfile.TemporaryDirectory() as folder:
         jobs = {}
         for number, (name, variant) in enumerate(variants.items()):
             short = ("--output_dir", Path(folder) / name, "--stop_after", WARM_UP + steps + 1)
-            flags = [*data_flags(task), *short, *variant.flags]
+            flags = [*data_flags(task), *short, *stage, *variant.flags]
             timer = partial(hooks.time_steps, turns[number], turns[(number + 1) % len(turns)], WARM_UP)
             jobs[name] = Job(f"train_{task}.py", *flags, ranks=variant.ranks, hooks=[timer, *variant.hooks])
         while any(process.is_alive() for job in jobs.values() for process in job.processes):
@@ -87,18 +93,32 @@ def seconds(*command: object) -> float:
     return time.perf_counter() - start
 
 
-def main(tasks: tuple[Task, ...] = get_args(Task), parts: tuple[Part, ...] = USUAL, steps: int = 12) -> None:
+def main(
+    tasks: tuple[Task, ...] = get_args(Task), parts: tuple[Part, ...] = USUAL, steps: int = 12, close_steps: int = 100
+) -> None:
+    """Print a line for each task and part.
+
+    Args:
+        tasks: The scripts to time.
+        parts: What to measure.
+        steps: Timed steps of each variant.
+        close_steps: The same for `overhead` and `ranks`, where a few per cent matter.
+    """
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"CPU, {torch.get_num_threads()} threads"
     print(f"torch {torch.__version__} on {device}")
     for task, part in product(tasks, parts):
-        print(f"{task}: {run_part(task, part, steps)}", flush=True)
+        count = close_steps if part in ("overhead", "ranks") else steps
+        if task == "reconstruction" and part in ("overhead", "options", "ranks"):
+            for name, stage in ANIMAL_STAGES.items():
+                print(f"{task}, {name}: {run_part(task, part, count, stage)}", flush=True)
+        else:
+            print(f"{task}: {run_part(task, part, count)}", flush=True)
 
 
-def run_part(task: Task, part: Part, steps: int) -> str:
+def run_part(task: Task, part: Part, steps: int, stage: Sequence[Any] = ()) -> str:
     if part == "overhead":
-        found = measure(task, 45, race=Variant(hooks=[partial(hooks.race_a_bare_loop, WARM_UP, task == "depth")]))[
-            "race"
-        ]
+        race = Variant(hooks=[partial(hooks.race_a_bare_loop, WARM_UP, task == "depth")])
+        found = measure(task, steps, stage, race=race)["race"]
         return ", ".join(f"{name} {found[name]:.3f} x a bare loop" for name in ("script", "lightning") if name in found)
     if part == "options":
         variants = {
@@ -108,7 +128,7 @@ def run_part(task: Task, part: Part, steps: int) -> str:
         }
         if torch.cuda.is_available() or torch.ops.mkldnn._is_mkldnn_bf16_supported():  # else it is emulated, slowly
             variants["bf16"] = Variant(["--mixed_precision", "bf16"])
-        runs = measure(task, steps, **variants)
+        runs = measure(task, steps, stage, **variants)
         base = runs["base"]["step"]
         ratios = {name: run["step"] / base for name, run in runs.items() if name != "base"}
         gains = ", ".join(f"{name} {1 / ratio if name == 'bf16' else ratio:.2f} x" for name, ratio in ratios.items())
@@ -123,7 +143,7 @@ def run_part(task: Task, part: Part, steps: int) -> str:
         if torch.cuda.device_count() == 1:
             return "two processes need two GPUs"
         apart = Variant(["--batch_size", 2 * size], [hooks.one_thread, hooks.without_exchange], ranks=2)
-        one, *others = (found["step"] for found in measure(task, steps, **both, apart=apart).values())
+        one, *others = (found["step"] for found in measure(task, steps, stage, **both, apart=apart).values())
         gain, ceiling = (2 * one / step for step in others)
         return f"two processes give {gain:.2f} x the samples per second, and {ceiling:.2f} x if they exchange nothing"
     if part == "paper":
