@@ -1,5 +1,8 @@
 """The short way to a photo's pixels gives what the general reader does, with PyAV and without."""
 
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -66,3 +69,25 @@ def test_a_damaged_png_fares_as_in_the_general_reader(path, capfd):
             errors += isinstance(expected, str)
     assert errors > 40
     assert capfd.readouterr().err == ""
+
+
+def write_png(path, stream):
+    """Whatever the stream of pixels holds, each chunk's checksum is right."""
+
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    header = struct.pack(">IIBBBBB", *SIZE[::-1], 8, 2, 0, 0, 0)
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", stream) + chunk(b"IEND", b""))
+
+
+def test_a_stream_that_is_short_or_wrong_inside_whole_chunks_is_refused(path):
+    rows = np.insert(PIXELS.reshape(SIZE[0], -1), 0, 0, axis=1)  # each starts with its filter, here none
+    whole = zlib.compress(rows.tobytes())
+    write_png(path, whole)
+    assert np.array_equal(read_plain_photo(path, SIZE), PIXELS)
+    rows[20, 0] = 7  # there is no such filter
+    for stream in (whole[:3000], whole[:2000] + whole[3000:], zlib.compress(rows.tobytes())):
+        write_png(path, stream)
+        with pytest.raises(UserError, match="Cannot read the image"):
+            read_plain_photo(path, SIZE)

@@ -15,7 +15,7 @@ def read_plain_photo(path: Path, size: tuple[int, int]) -> np.ndarray | None:
         is_plain = image.mode == "RGB" and image.format in ("JPEG", "PNG") and not orientation(image)
         if not is_plain or (image.height, image.width) != size:
             return None
-        if image.format == "PNG" and (pixels := _decode_png(path)) is not None:
+        if image.format == "PNG" and "interlace" not in image.info and (pixels := _decode_png(path)) is not None:
             return pixels
         channels = b"".join(image.tobytes("raw", channel) for channel in "RGB")  # one by one, as the model wants them
         return np.frombuffer(channels, np.uint8).reshape(3, *size).transpose(1, 2, 0)
@@ -41,4 +41,7 @@ def _decode_png(path: Path) -> np.ndarray | None:
         frames = decoder.decode(av.Packet(path.read_bytes()))
     except av.FFmpegError:
         return None
-    return frames[0].to_ndarray() if frames and frames[0].format.name == "rgb24" else None
+    if not frames or frames[0].format.name != "rgb24":
+        return None
+    pixels = frames[0].to_ndarray()
+    return pixels if pixels.max(axis=(1, 2)).all() else None  # a row that PyAV cannot decode is left black, silently
