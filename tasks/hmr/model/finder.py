@@ -17,12 +17,13 @@ from tasks.hmr.geometry.joints import COCO, MIRRORED_GUIDE, pick
 from tasks.hmr.model.layers import PositionCode, cell_centres, encoder
 from tasks.vision.adapter import FAMILIES, Architecture, VitAdapter
 from tasks.vision.backbones import imagenet_normalise
+from tasks.vision.devices import on_cpu
 
 SHARES, READ_SHARES = 3, 2  # the head reads the encoder after two thirds of its layers, and after all
 WIDTH = 96
 CHANNEL_DROPOUT = 0.2
 PEAK_RADIUS = 0.18  # in crop units: the deviation of the window within which a peak's centre is taken
-PEOPLE_AT_ONCE = 8
+CPU_PEOPLE, GPU_PEOPLE = 8, 64  # at a time: what stays in a cache, and a bound on memory
 
 
 class FinderFacts(TypedDict):
@@ -119,8 +120,8 @@ class Finder(nn.Module):
 
     def forward(self, images: Tensor, box: Tensor) -> Tensor:
         """(B, 17, 3): x and y in the crop, and the chance of being in view and within FOUND_WITHIN of there."""
-        poses = []
-        for some, boxes in zip(images.split(PEOPLE_AT_ONCE), box.split(PEOPLE_AT_ONCE), strict=True):
+        poses, at_once = [], CPU_PEOPLE if on_cpu(images) else GPU_PEOPLE
+        for some, boxes in zip(images.split(at_once), box.split(at_once), strict=True):
             mirrored = pick(self.maps(some.flip(-1), boxes), MIRRORED_GUIDE).flip(-1)
             points, odds = read_peaks((self.maps(some, boxes) + mirrored).flatten(2) / 2, self.head.cells)
             slope, offset = self.calibration
