@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint install-check gpu-check
+.PHONY: run test lint install-check gpu-check benchmarks
 
 run: .venv/.run
 	$(BIN)/accelerate launch train_depth.py
@@ -19,6 +19,12 @@ install-check: .venv/.dev
 
 gpu-check: .venv/.dev
 	$(BIN)/python -m benchmarks.gpu_check
+
+benchmarks: .venv/.dev
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.save_stall
+	$(BIN)/python -m benchmarks.kills
+	$(BIN)/python -m benchmarks.big_data
 
 .venv/.run: requirements.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

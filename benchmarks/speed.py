@@ -40,7 +40,7 @@ SAMPLES = {
 }
 WARM_UP = 6  # steps
 # The animals' parts join in one by one. Their first steps are the cheapest, so housekeeping weighs most there.
-JOINING = ("articulation", "sculpting", "continuous", "rehearsal", "correction")
+JOINING = ("articulation", "sculpting", "continuous", "rehearsal", "collection_rehearsal", "correction")
 ANIMAL_STAGES: dict[str, list[Any]] = {
     "first steps": ["--stages.articulation_from", 0.15],
     "middle of the run": [word for part in JOINING for word in (f"--stages.{part}_from", 0)],

@@ -161,7 +161,7 @@ def _inherited(asked: BaseConfig, source: Path, given: set[str]) -> dict[str, An
         defaults, old_defaults = dotted(stored_options(config_class())), upgraded(config_class, {})
         for name in [name for name in stored if name.split(".")[0] in config_class.data_options]:
             if stored.pop(name) not in (defaults.get(name), old_defaults.get(name)) and name not in given:
-                log.warning(f"The run's --{name} describes its own data, and is not applied to this.")
+                log.warning(f"The run's --{name} describes its own data, so this data is read without it.")
         stored |= {"data": [], "val_data": []}
     return stored
 
