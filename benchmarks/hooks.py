@@ -74,6 +74,7 @@ def time_steps(turn: Semaphore, next_turn: Semaphore, warm_up: int) -> None:
                 next_turn.release()
             if item is None:
                 break
+        times = [max(own) for own in zip(*ranks.gather(times), strict=True)]  # a step lasts as long as its slowest rank
         kept = slice(warm_up, -1)  # the last step saves a checkpoint
         report(step=median(times[kept]), waiting=sum(waits[kept]) / sum(times[kept]), warm_up=sum(times[:warm_up]))
         report(batch=run.cfg.batch_size, device=torch.cuda.max_memory_reserved() if torch.cuda.is_available() else 0)
