@@ -21,10 +21,10 @@ gpu-check: .venv/.dev
 	$(BIN)/python -m benchmarks.gpu_check
 
 benchmarks: .venv/.dev
-	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.save_stall
 	$(BIN)/python -m benchmarks.kills
 	$(BIN)/python -m benchmarks.big_data
+	$(BIN)/python -m benchmarks.speed
 
 .venv/.run: requirements.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
